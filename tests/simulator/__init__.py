@@ -1,0 +1,32 @@
+"""A simulated mps device for Linux. Under `tests/simulate`, `import simulator` works from anywhere.
+
+    apple_headers/   declarations of the parts of Apple's frameworks that the extension uses
+    system_headers/  what macOS itself supplies around those, for Linux
+    frameworks/      Foundation, Metal and PyTorch's MPS stream, reporting misuse by name
+    device/          PyTorch's mps device: allocator, hooks and aten ops
+    compiler/        the strict Metal front end, and code generation for the CPU
+    runner/          runs a dispatch, one fiber per thread
+    startup/         the sitecustomize that activates all this in each Python process
+
+It imitates macOS 15, or the major version in the environment variable FM_ATTN_SIMULATED_MACOS.
+"""
+
+from collections import namedtuple
+
+Counters = namedtuple("Counters", "live_objects live_buffers libraries pipelines dispatches synchronizations")
+Counters.__doc__ = """What the device has seen in this process.
+
+live_objects: Objective-C objects alive now, other than buffers.
+live_buffers: buffers alive now. Pending dispatches keep theirs, so synchronise before comparing.
+libraries, pipelines: made so far, whether or not the disk cache had them.
+dispatches: encoded so far.
+synchronizations: waits for the stream so far. Every aten op but a view or an allocation is one.
+"""
+
+
+def counters() -> Counters:
+    import ctypes
+
+    from . import stand_in
+
+    return Counters(*(ctypes.c_int64 * len(Counters._fields)).in_dll(stand_in.library(), "simulator_counters"))

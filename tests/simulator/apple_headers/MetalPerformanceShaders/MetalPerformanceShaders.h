@@ -1,0 +1,4 @@
+// Only PyTorch's MPSStream.h names this class.
+#pragma once
+
+@class MPSCommandBuffer;

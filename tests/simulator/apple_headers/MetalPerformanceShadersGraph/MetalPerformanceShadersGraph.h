@@ -1,0 +1,4 @@
+// Only PyTorch's MPSStream.h names these classes.
+#pragma once
+
+@class MPSGraph, MPSGraphCompilationDescriptor, MPSGraphExecutionDescriptor;

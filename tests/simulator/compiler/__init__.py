@@ -1,0 +1,104 @@
+"""Compiles a Metal 3.1 source into a shared library for the runner, rejecting what Apple's compiler would.
+
+Three passes of clang: preprocess; check the translated text against `rules`; generate x86-64 code from it.
+"""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from .. import toolchain
+from . import rules
+from .source import CompileError, Source
+from .translate import translate, without_unroll_pragmas
+
+_HERE = Path(__file__).parent
+_MAX_ERRORS = 8
+
+_LANGUAGE = ["-x", "c++", "-std=c++14", "-nostdinc", "-undef", "-fno-color-diagnostics"]
+_PREPROCESS = [
+    *("-isystem", _HERE / "include", "-isystem", toolchain.SIMULATOR),
+    *("-include", "prelude.h", "-D__METAL_VERSION__=310", "-D__METAL__=1", "-D__HAVE_BFLOAT__=1"),
+]
+_METAL_AS_CXX = [
+    # SYCL's address spaces are distinct types that all lower to ordinary memory.
+    *("-Xclang", "-fsycl-is-device"),
+    *("-Xclang", "-aux-triple", "-Xclang", "x86_64-linux-gnu"),  # without a host, clang crashes on mangling bfloat
+    "-Dthread=",
+    "-Ddevice=__attribute__((opencl_global))",
+    "-Dthreadgroup=__attribute__((opencl_local))",
+    "-Dconstant=const __attribute__((opencl_private))",
+    *("-Xclang", "-cl-single-precision-constant"),
+    *("-fno-exceptions", "-fno-rtti", "-fdeclspec", "-march=x86-64-v3", f"-ferror-limit={_MAX_ERRORS}"),
+    "-Wno-everything",
+    *(
+        f"-Werror={name}"
+        for name in (
+            *("c++17-extensions", "c++20-extensions", "c++23-extensions", "c++26-extensions", "c99-designator"),
+            *("c++11-narrowing", "vla", "zero-length-array", "return-type", "invalid-constexpr", "array-bounds"),
+        )
+    ),
+]
+_GENERATE = [
+    *("-O1", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-math-errno", "-fexcess-precision=16"),
+    "-ftrivial-auto-var-init=pattern",  # an uninitialised float reads as NaN
+    *("-shared", "-nostdlib", "-fuse-ld=lld", "-Wl,-z,defs,-z,norelro", f"-Wl,-T,{_HERE / 'library.ld'}"),
+]
+
+
+def compile_library(text: str) -> Path:
+    """The library for this source, from the cache if it is there. Raises CompileError for an illegal source."""
+    ingredients = [*toolchain.files_under(_HERE), toolchain.SIMULATOR / "runner" / "kernel_abi.h"]
+    return toolchain.cached("kernels", ".so", [text, *ingredients], lambda output: _compile(text, output))
+
+
+def main() -> None:
+    """For the stand-in Metal framework: reads a source, then prints its library's path or fails with the errors."""
+    try:
+        print(compile_library(sys.stdin.buffer.read().decode(errors="replace")), end="")
+    except (CompileError, toolchain.ToolchainError) as error:
+        sys.exit(str(error))
+
+
+def _compile(text: str, output: Path) -> None:
+    if foreign := re.search(r"[^\x00-\x7f]", text):
+        line = text.count("\n", 0, foreign.start()) + 1
+        raise CompileError(f"program_source:{line}: error: the source must be ASCII, but has {foreign[0]!a}")
+    source = translate(Source(_clang([*_PREPROCESS, "-E"], f'#line 1 "program_source"\n{text}')))
+    _check(source, output.with_suffix(".cpp"))
+    _clang([*_METAL_AS_CXX, *_GENERATE, "-o", output], without_unroll_pragmas(source), libraries=("-lm", "-lc"))
+
+
+def _clang(flags: list[str | Path], text: str, libraries: tuple[str, ...] = ()) -> str:
+    command = [toolchain.tool("clang++-19"), *_LANGUAGE, *flags, "-", *libraries]
+    result = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise CompileError(result.stderr)
+    return result.stdout
+
+
+def _check(source: Source, scratch: Path) -> None:
+    _raise_any(list(rules.token_violations(source)))
+
+    scratch.write_text(source.text)
+    # Matches are wanted as ranges in the text itself, not as the lines that its markers claim.
+    locations = ["-fdiagnostics-print-source-range-info", "-Xclang", "-fno-diagnostics-use-presumed-location"]
+    queries = [f"-c={command}" for command in rules.query_commands()]
+    command = [toolchain.tool("clang-query-19"), *queries, scratch, "--", *_LANGUAGE, *_METAL_AS_CXX, *locations]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+
+    def authors_place(match: re.Match[str]) -> str:
+        return "{}:{}:".format(*source.place(source.offset(int(match[1]), 1)))
+
+    if result.stderr:
+        raise CompileError(
+            re.sub(re.escape(str(scratch)) + r":(\d+):\d+:(?:(?:\{[-\d:]+\})+:)?", authors_place, result.stderr)
+        )
+    _raise_any(list(rules.tree_violations(source, result.stdout)))
+
+
+def _raise_any(errors: list[CompileError]) -> None:
+    if errors:
+        distinct = dict.fromkeys(map(str, errors))  # a template repeats its errors in each instantiation
+        raise CompileError("\n".join(list(distinct)[:_MAX_ERRORS]))

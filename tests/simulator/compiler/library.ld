@@ -1,0 +1,20 @@
+/* Gathers what the runner must find in a compiled Metal library. */
+SECTIONS {
+  threadgroup_memory : ALIGN(16) {
+    HIDDEN(simulator_threadgroup_begin = .);
+    KEEP(*(threadgroup_memory))
+    . = ALIGN(16);
+    HIDDEN(simulator_threadgroup_end = .);
+  }
+  function_constants : ALIGN(4) {
+    HIDDEN(simulator_constants_begin = .);
+    *(function_constants)
+    HIDDEN(simulator_constants_end = .);
+  }
+  /* Renamed so that the loader does not run them: they may divide by a function constant that is not set yet. */
+  initialisers : ALIGN(8) {
+    HIDDEN(simulator_initialisers_begin = .);
+    KEEP(*(.init_array))
+    HIDDEN(simulator_initialisers_end = .);
+  }
+} INSERT AFTER .dynamic;

@@ -1,0 +1,53 @@
+// NSString and NSError. As in Apple's Foundation, the state lives in private subclasses.
+#include "frameworks/objects.h"
+#include "runner/fault.h"
+
+@interface SimulatedString : NSString {
+ @public
+  std::string text;
+}
+@end
+
+@implementation NSString
+@dynamic UTF8String;
+
++ (instancetype)stringWithUTF8String:(const char*)text {
+  if (!text) {
+    simulator::fault("nil argument", "stringWithUTF8String: was given a null pointer");
+  }
+  SimulatedString* string = [[SimulatedString new] autorelease];
+  string->text = text;
+  return string;
+}
+@end
+
+@implementation SimulatedString
+- (const char*)UTF8String {
+  return text.c_str();
+}
+@end
+
+@interface SimulatedError : NSError {
+ @public
+  std::string description;
+}
+@end
+
+@implementation NSError
+@dynamic localizedDescription;
+@end
+
+@implementation SimulatedError
+- (NSString*)localizedDescription {
+  return [NSString stringWithUTF8String:description.c_str()];
+}
+@end
+
+id simulator::fail_with(NSError** error, const std::string& description) {
+  if (error) {
+    SimulatedError* made = [[SimulatedError new] autorelease];
+    made->description = description;
+    *error = made;
+  }
+  return nil;
+}

@@ -1,0 +1,44 @@
+// The simulated GPU as plain C++: what the PyTorch device and the Python module need of the stand-in frameworks.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace simulator {
+
+constexpr char kGpuName[] = "Simulated Apple GPU";
+constexpr unsigned kGpuCores = 10;
+
+// The major version of macOS to imitate: FM_ATTN_SIMULATED_MACOS, or else 15.
+unsigned macos_version();
+
+// Mirrored by `Counters` in __init__.py.
+struct Counters {
+  std::atomic<int64_t> live_objects;  // other than buffers
+  std::atomic<int64_t> live_buffers;
+  std::atomic<int64_t> libraries;
+  std::atomic<int64_t> pipelines;
+  std::atomic<int64_t> dispatches;
+  std::atomic<int64_t> synchronizations;
+};
+extern "C" Counters simulator_counters;
+
+// The bytes behind an MTLBuffer.
+class Memory {
+ public:
+  virtual ~Memory() = default;
+  virtual std::byte* data() const = 0;
+  virtual std::size_t size() const = 0;
+};
+
+// Buffers travel as the `void*` that PyTorch keeps in a storage, which is the id<MTLBuffer> itself.
+void* new_buffer(std::unique_ptr<Memory> memory);
+void release_buffer(void* buffer);
+Memory& memory_of(const void* buffer);
+
+// Runs all that has been encoded. It enters the stream's queue, as PyTorch's own ops do on a Mac.
+void synchronize();
+
+}  // namespace simulator

@@ -1,0 +1,143 @@
+// From source to pipeline: MTLDevice, MTLLibrary, MTLFunctionConstantValues, MTLFunction, MTLComputePipelineState.
+#include <cstring>
+
+#include "frameworks/metal.h"
+#include "runner/fault.h"
+
+using simulator::checked;
+using simulator::fail_with;
+using simulator::simulator_counters;
+
+namespace {
+
+constexpr NSUInteger kMaxThreadgroupMemory = 32 << 10;
+constexpr NSUInteger kMaxThreadsPerThreadgroup = 1024;
+
+NSUInteger threadgroup_bytes(const simulator::Kernel& kernel) {
+  return kernel.threadgroup_memory.end() - kernel.threadgroup_memory.begin();
+}
+
+std::string text_of(NSString* string, const char* role) { return [checked(string, [NSString class], role) UTF8String]; }
+
+}  // namespace
+
+@implementation MTLFunctionConstantValues
+
++ (instancetype)alloc {
+  return self == [MTLFunctionConstantValues class] ? [SimulatedConstantValues alloc] : [super alloc];
+}
+
+- (void)setConstantValue:(const void*)value type:(MTLDataType)type atIndex:(NSUInteger)index {
+  simulator::FunctionConstant constant = {unsigned(index), simulator::ConstantType(type), {}};
+  std::memcpy(constant.value, value, type == MTLDataTypeBool ? sizeof(bool) : sizeof(constant.value));
+  static_cast<SimulatedConstantValues*>(self)->byIndex[constant.index] = constant;
+}
+
+@end
+
+@implementation SimulatedConstantValues
+@end
+
+@interface SimulatedFunction : NSObject <MTLFunction> {
+ @public
+  simulator::Specialisation specialisation;
+}
+@end
+
+@implementation SimulatedFunction
+@end
+
+@interface SimulatedLibrary : NSObject <MTLLibrary> {
+ @public
+  const simulator::Kernel* kernel;
+}
+@end
+
+@implementation SimulatedLibrary
+
+- (id<MTLFunction>)newFunctionWithName:(NSString*)name
+                        constantValues:(MTLFunctionConstantValues*)constantValues
+                                 error:(NSError**)error {
+  const SimulatedConstantValues* values = checked(constantValues, [SimulatedConstantValues class], "constantValues");
+  if (const std::string wanted = text_of(name, "function name"); wanted != kernel->name) {
+    return fail_with(error, "Function " + wanted + " was not found in the library");
+  }
+
+  std::vector<simulator::FunctionConstant> constants;
+  for (const simulator::FunctionConstant& used : kernel->function_constants) {
+    const auto given = values->byIndex.find(used.index);
+    const std::string subject = "function constant " + std::to_string(used.index) + " of " + kernel->name;
+    if (given == values->byIndex.end()) {
+      return fail_with(error, subject + " has no value");
+    }
+    if (given->second.type != used.type) {
+      return fail_with(error, subject + " was given a value of another type");
+    }
+    constants.push_back(given->second);
+  }
+
+  SimulatedFunction* function = [SimulatedFunction new];
+  function->specialisation = {kernel, std::move(constants)};
+  return function;
+}
+
+@end
+
+@implementation SimulatedPipeline
+
+- (NSUInteger)maxTotalThreadsPerThreadgroup {
+  return specialisation.kernel->max_threads_per_threadgroup;
+}
+
+- (NSUInteger)threadExecutionWidth {
+  return simulator::kSimdWidth;
+}
+
+- (NSUInteger)staticThreadgroupMemoryLength {
+  return threadgroup_bytes(*specialisation.kernel);
+}
+
+@end
+
+@implementation SimulatedDevice
+
+- (NSString*)name {
+  return [NSString stringWithUTF8String:simulator::kGpuName];
+}
+
+- (NSUInteger)maxThreadgroupMemoryLength {
+  return kMaxThreadgroupMemory;
+}
+
+- (id<MTLLibrary>)newLibraryWithSource:(NSString*)source options:(MTLCompileOptions*)options error:(NSError**)error {
+  simulator::check_compile_options(options);
+  std::string errors;
+  const simulator::Kernel* kernel = simulator::compile(text_of(source, "source"), errors);
+  if (!kernel) {
+    return fail_with(error, errors);
+  }
+  ++simulator_counters.libraries;
+  SimulatedLibrary* library = [SimulatedLibrary new];
+  library->kernel = kernel;
+  return library;
+}
+
+- (id<MTLComputePipelineState>)newComputePipelineStateWithFunction:(id<MTLFunction>)function error:(NSError**)error {
+  const SimulatedFunction* specialised = checked(function, [SimulatedFunction class], "function");
+  const simulator::Kernel& kernel = *specialised->specialisation.kernel;
+  if (threadgroup_bytes(kernel) > kMaxThreadgroupMemory) {
+    return fail_with(error, "Threadgroup memory size (" + std::to_string(threadgroup_bytes(kernel)) +
+                                ") exceeds the maximum threadgroup memory allowed (" +
+                                std::to_string(kMaxThreadgroupMemory) + ")");
+  }
+  if (kernel.max_threads_per_threadgroup > kMaxThreadsPerThreadgroup) {
+    return fail_with(error, "max_total_threads_per_threadgroup (" + std::to_string(kernel.max_threads_per_threadgroup) +
+                                ") exceeds the device's limit (" + std::to_string(kMaxThreadsPerThreadgroup) + ")");
+  }
+  ++simulator_counters.pipelines;
+  SimulatedPipeline* pipeline = [SimulatedPipeline new];
+  pipeline->specialisation = specialised->specialisation;
+  return pipeline;
+}
+
+@end

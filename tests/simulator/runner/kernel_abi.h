@@ -1,0 +1,93 @@
+// What a compiled Metal library and the runner know of each other.
+// Both sides include this file, so it is C++14, includes nothing and uses none of Metal's keywords as a name.
+#pragma once
+
+namespace simulator {
+
+constexpr unsigned kSimdWidth = 32;
+constexpr unsigned kExchangeBytes = 16;  // the most that one lane contributes to a collective
+
+// A call of a collective or a barrier. Threads that meet must come from the same one.
+struct Site {
+  const char* function;
+  const char* file;
+  unsigned line;
+};
+
+struct Extent {
+  unsigned x, y, z;
+};
+
+// The running thread. The positions are named after the Metal attributes that ask for them.
+struct ThreadState {
+  Extent thread_position_in_grid;
+  Extent thread_position_in_threadgroup;
+  Extent threadgroup_position_in_grid;
+  Extent threadgroups_per_grid;
+  Extent threads_per_grid;
+  Extent threads_per_threadgroup;
+  unsigned thread_index_in_threadgroup;
+  unsigned thread_index_in_simdgroup;
+  unsigned simdgroup_index_in_threadgroup;
+  unsigned simdgroups_per_threadgroup;
+  unsigned threads_per_simdgroup;
+
+  // A hash of the matrix loads and stores so far. Comparing it when lanes next meet checks that those calls were
+  // uniform without paying for a meeting at each.
+  unsigned long matrix_access_digest;
+  Site last_matrix_access;
+};
+
+struct alignas(kExchangeBytes) ExchangeSlot {
+  unsigned char bytes[kExchangeBytes];
+};
+
+// The runner's services to a kernel.
+struct Machine {
+  ThreadState* running;
+  ExchangeSlot* exchange;  // one slot per lane: fill yours, wait for the SIMD-group, then read any
+  void (*wait_for_simdgroup)(const Site*);
+  void (*wait_for_threadgroup)(const Site*);
+};
+
+struct BufferArgument {
+  const char* name;  // null ends the list
+  unsigned index;
+  unsigned long element_bytes;
+  unsigned long alignment;
+  bool in_constant_space;
+  bool writable;
+};
+
+// The MTLDataType values of the types that a function constant may have here.
+enum class ConstantType : unsigned { kFloat = 3, kInt = 29, kUInt = 33, kBool = 53 };
+
+struct FunctionConstant {
+  unsigned index;
+  ConstantType type;
+  unsigned char value[4];
+};
+
+template <typename T>
+struct Section {
+  T* first;
+  T* last;
+  T* begin() const { return first; }
+  T* end() const { return last; }
+};
+
+using Initialiser = void (*)();
+
+// Exported by every compiled library as `simulator_kernel`.
+struct Kernel {
+  const char* name;
+  unsigned max_threads_per_threadgroup;
+  const BufferArgument* arguments;
+  void (*run_thread)(void* const* buffers);  // indexed by buffer slot
+  Machine** machine;
+  Section<unsigned char> threadgroup_memory;
+  Section<FunctionConstant> function_constants;  // only those that the kernel uses
+  Section<Initialiser> initialisers;             // of program-scope constants, which may depend on function constants
+};
+
+}  // namespace simulator
