@@ -1,0 +1,15 @@
+// The CPU back end. No call that arrives here has an empty result.
+#pragma once
+
+#include "host/call.h"
+
+namespace fm::cpu {
+
+// The last stride of q, k and v is 1.
+void attend(const AttentionCall& call, const AttentionResults& results);
+
+void reduce(const ReduceCall& call);
+
+void append(const AppendCall& call);
+
+}  // namespace fm::cpu

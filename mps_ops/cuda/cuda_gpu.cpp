@@ -1,0 +1,144 @@
+// The cuda back end: launches a plan's kernels on PyTorch's current stream, through the driver API.
+#include <c10/core/DeviceGuard.h>
+
+#include <mutex>
+#include <unordered_map>
+
+#include "cuda/compiler.h"
+#include "cuda/shared_library.h"
+#include "host/gpu.h"
+
+namespace fm::cuda {
+namespace {
+
+using Handle = void*;  // a context, module, function or stream
+
+constexpr int kAttributeCores = 16;
+constexpr int kAttributeMajorVersion = 75;
+constexpr int kAttributeMinorVersion = 76;
+constexpr int kFunctionDynamicSharedBytes = 8;
+
+constexpr int kOldestArchitecture = 80;  // the first with bfloat16 and asynchronous copies
+constexpr Grid kLargestGrid = {INT32_MAX, 65535, 65535};
+
+struct Driver {
+  SharedLibrary library{"libcuda.so.1"};
+  int (*error_text)(int, const char**) = library["cuGetErrorString"];
+  int (*get_device)(int*, int) = library["cuDeviceGet"];
+  int (*get_attribute)(int*, int, int) = library["cuDeviceGetAttribute"];
+  int (*retain_primary_context)(Handle*, int) = library["cuDevicePrimaryCtxRetain"];
+  int (*set_context)(Handle) = library["cuCtxSetCurrent"];
+  int (*load_module)(Handle*, const void*) = library["cuModuleLoadData"];
+  int (*get_function)(Handle*, Handle, const char*) = library["cuModuleGetFunction"];
+  int (*set_function_attribute)(Handle, int, int) = library["cuFuncSetAttribute"];
+  int (*launch)(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**,
+                void**) = library["cuLaunchKernel"];
+
+  // From PyTorch's stable C interface, which unlike its C++ one needs no CUDA header.
+  int (*current_stream)(int32_t, Handle*) = SharedLibrary{"libtorch_cuda.so"}["aoti_torch_get_current_cuda_stream"];
+};
+
+const Driver& driver() {
+  static const Driver api;
+  return api;
+}
+
+void check(int status) {
+  if (status == 0) return;
+  const char* text = nullptr;
+  driver().error_text(status, &text);
+  TORCH_CHECK(false, "fm_attn: CUDA error ", status, ": ", text ? text : "unknown");
+}
+
+class Card {
+ public:
+  explicit Card(int ordinal) {
+    check(driver().get_device(&device_, ordinal));
+    architecture_ = attribute(kAttributeMajorVersion) * 10 + attribute(kAttributeMinorVersion);
+    TORCH_CHECK(architecture_ >= kOldestArchitecture, "fm_attn: cuda:", ordinal, " has compute capability ",
+                architecture_ / 10.0, ", but the kernels need ", kOldestArchitecture / 10, ".0 or later");
+    cores_ = attribute(kAttributeCores);
+    check(driver().retain_primary_context(&context_, device_));
+  }
+
+  int cores() const { return cores_; }
+
+  // A thread that has made no CUDA runtime call yet has no context.
+  void make_current() const { check(driver().set_context(context_)); }
+
+  Handle function_for(const Variant& variant) {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = functions_.find(variant); found != functions_.end()) return found->second;
+    Handle module = nullptr, function = nullptr;
+    check(driver().load_module(&module, cubin_for(variant, architecture_).data()));
+    check(driver().get_function(&function, module, "entry"));
+    check(driver().set_function_attribute(function, kFunctionDynamicSharedBytes, variant.library.threadgroup_bytes));
+    return functions_[variant] = function;
+  }
+
+ private:
+  int attribute(int which) const {
+    int value = 0;
+    check(driver().get_attribute(&value, which, device_));
+    return value;
+  }
+
+  int device_ = 0;
+  int architecture_ = 0;
+  int cores_ = 0;
+  Handle context_ = nullptr;
+  std::mutex mutex_;
+  std::unordered_map<Variant, Handle, HashBytes> functions_;
+};
+
+// The arguments are those of `entry` in device_entry.h. A grid beyond CUDA's limits goes in pieces.
+void enqueue(Handle function, const Launch& launch, const Operands& operands, Handle stream) {
+  std::array<const void*, FM_SLOT_COUNT> slots = {};
+  for (const Binding& binding : launch.bindings) {
+    if (binding.operand == Operand::none) continue;
+    slots[binding.slot] = static_cast<const char*>(operands[binding.operand].const_data_ptr()) + binding.byte_offset;
+  }
+  const Grid& grid = launch.grid;
+  const Library& library = launch.variant.library;
+  for (int64_t z = 0; z < grid.z; z += kLargestGrid.z) {
+    for (int64_t y = 0; y < grid.y; y += kLargestGrid.y) {
+      for (int64_t x = 0; x < grid.x; x += kLargestGrid.x) {
+        unsigned origin[] = {unsigned(x), unsigned(y), unsigned(z)};
+        void* arguments[] = {const_cast<char*>(launch.param_bytes().data()), slots.data(), origin};
+        check(driver().launch(function, std::min(grid.x - x, kLargestGrid.x), std::min(grid.y - y, kLargestGrid.y),
+                              std::min(grid.z - z, kLargestGrid.z), library.threads, 1, 1, library.threadgroup_bytes,
+                              stream, arguments, nullptr));
+      }
+    }
+  }
+}
+
+class CudaGpu final : public Gpu {
+ public:
+  Target target(at::Device device) override { return {nvidia_profile(), card_for(device).cores()}; }
+
+  void run(const Plan& plan, const Operands& operands, at::Device device) override {
+    const c10::DeviceGuard guard(device);
+    Card& card = card_for(device);
+    card.make_current();
+    c10::SmallVector<Handle, 2> functions;
+    for (const Launch& launch : plan.launches) functions.push_back(card.function_for(launch.variant));
+    Handle stream = nullptr;
+    TORCH_CHECK(driver().current_stream(device.index(), &stream) == 0, "fm_attn: PyTorch gave no stream for ", device);
+    for (size_t nth = 0; nth < functions.size(); ++nth) enqueue(functions[nth], plan.launches[nth], operands, stream);
+  }
+
+ private:
+  Card& card_for(at::Device device) {
+    const std::lock_guard lock(mutex_);
+    return cards_.try_emplace(device.index(), device.index()).first->second;
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<int, Card> cards_;
+};
+
+[[maybe_unused]] const bool registered = register_gpu(at::kCUDA, new CudaGpu);
+
+}  // namespace
+}  // namespace fm::cuda

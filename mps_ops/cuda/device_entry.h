@@ -1,0 +1,33 @@
+// Follows a kernel's Metal source, and makes its entry function a CUDA kernel.
+#pragma once
+
+// Every entry function has this shape; see FM_THREAD_POSITION.
+template <typename Function>
+struct Entry;
+
+template <typename Parameters, typename... Buffers>
+struct Entry<void(uint3, uint, uint, const Parameters&, Buffers*...)> {
+  using Params = Parameters;
+
+  template <auto Kernel, typename... Bound>
+  static METAL_FUNC void call(uint3 group, const Params& params, void* const* slots, Bound... bound) {
+    if constexpr (sizeof...(Bound) < sizeof...(Buffers)) {
+      call<Kernel>(group, params, slots, bound..., slots[1 + sizeof...(Bound)]);
+    } else {
+      Kernel(group, threadIdx.x / kSimdWidth, threadIdx.x % kSimdWidth, params, static_cast<Buffers*>(bound)...);
+    }
+  }
+};
+
+using KernelEntry = Entry<decltype(FM_KERNEL)>;
+
+struct Slots {
+  void* at[FM_SLOT_COUNT];
+};
+
+// `origin` is the first threadgroup of this piece of the grid.
+extern "C" __global__ void __maxnreg__(FM_REGISTERS)
+    entry(const __grid_constant__ KernelEntry::Params params, const Slots slots, const uint3 origin) {
+  const uint3 group = {origin.x + blockIdx.x, origin.y + blockIdx.y, origin.z + blockIdx.z};
+  KernelEntry::call<FM_KERNEL>(group, params, slots.at);
+}

@@ -1,0 +1,156 @@
+// The tile verbs on NVIDIA's tensor cores. kernels/lowering_apple.h has the same verbs on simdgroup_matrix.
+#pragma once
+
+static_assert(kRowBlocks % 2 == 0 && kKeyBlocks % 2 == 0, "an mma takes 16 rows, and an ldmatrix 16 keys");
+
+FM_FUNC int block_row_of(uint lane) { return lane / 4; }
+FM_FUNC int block_column_of(uint lane) { return lane % 4 * 2; }
+
+FM_CONST int kRowLaneBitLow = 1;
+FM_CONST int kRowLaneBitHigh = 2;
+
+FM_FUNC uint shared_address(const void* pointer) { return uint(__cvta_generic_to_shared(pointer)); }
+
+// An asynchronous copy, which takes no registers. With a source size of 0 it reads nothing and writes zeros.
+struct Transfer {
+  FM_CONST bool kWritesAtStart = true;
+
+  FM_FUNC void start(Chunk* destination, ChunkSource source) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(destination)),
+                 "l"(source.address), "r"(source.present ? kChunkBytes : 0));
+  }
+  FM_FUNC void finish(Chunk*) const {}
+};
+
+FM_FUNC void await_transfers() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Tensor cores take the weights in the values' dtype. Dividing by the sum of the unrounded ones would bias the output,
+// so 16-bit kernels also multiply them by a block of ones, and keep that tally as the output's last column block.
+FM_CONST bool kRoundsWeights = sizeof(Element) == 2;
+
+using OutputTile = Tile<kValueBlocks + kRoundsWeights>;
+
+FM_FUNC float applied_weight(const OutputTile& output, int row, float sum) {
+  return kRoundsWeights ? output.at[row][kValueBlocks][0] : sum;
+}
+
+// Four matrices of 8 rows by one chunk. Lanes 8i to 8i + 7 give the rows of matrix i.
+template <bool Transposed>
+FM_FUNC uint4 load_matrices(const Chunk* row) {
+  uint4 words;
+#define FM_LDMATRIX(layout)                                                              \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" layout ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])          \
+               : "r"(shared_address(row)))
+  if constexpr (Transposed) {
+    FM_LDMATRIX(".trans");
+  } else {
+    FM_LDMATRIX("");
+  }
+  return words;
+}
+
+#define FM_MMA(shape, type, upper, lower, left, right0, right1)        \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type          \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "                   \
+      "{%0,%1,%2,%3};"                                                 \
+      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1]) \
+      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right0), "r"(right1))
+
+// A float32 as the sum of two tf32 numbers. The high part is truncated, since rounding could overflow.
+FM_FUNC uint tf32_high(uint bits) { return bits & 0xffffe000u; }
+FM_FUNC uint tf32_low(uint bits) { return as_type<uint>(as_type<float>(bits) - as_type<float>(tf32_high(bits))); }
+
+// Adds the product of 16 rows by two chunks and two chunks by 8 columns to two blocks, one above the other.
+FM_FUNC void mma(float2& upper, float2& lower, uint4 left, uint right0, uint right1) {
+  if constexpr (is_same_v<Element, half>) {
+    FM_MMA("m16n8k16", "f16", upper, lower, left, right0, right1);
+  } else if constexpr (is_same_v<Element, bfloat>) {
+    FM_MMA("m16n8k16", "bf16", upper, lower, left, right0, right1);
+  } else {
+    // Three tf32 products give float32 accuracy. They start from zero because tensor cores truncate as they add, and
+    // over thousands of keys that bias would show.
+    uint4 high, low;
+    FM_EACH (nth, 4) {
+      high[nth] = tf32_high(left[nth]);
+      low[nth] = tf32_low(left[nth]);
+    }
+    float2 top(0.0f), bottom(0.0f);
+    FM_MMA("m16n8k8", "tf32", top, bottom, low, tf32_high(right0), tf32_high(right1));
+    FM_MMA("m16n8k8", "tf32", top, bottom, high, tf32_low(right0), tf32_low(right1));
+    FM_MMA("m16n8k8", "tf32", top, bottom, high, tf32_high(right0), tf32_high(right1));
+    upper += top;
+    lower += bottom;
+  }
+}
+
+FM_FUNC ScoreTile multiply_transposed(StagedKeys queries, StagedKeys keys, uint lane) {
+  ScoreTile products;
+  FM_EACH (inner, StagedKeys::kChunks / 2) {
+    uint4 query[kRowBlocks / 2];
+    FM_EACH (row, kRowBlocks / 2) {
+      query[row] = load_matrices<false>(queries.chunk_at(16 * row + lane % 16, 2 * inner + lane / 16));
+    }
+    FM_EACH (pair, kKeyBlocks / 2) {
+      const uint4 key =
+          load_matrices<false>(keys.chunk_at(16 * pair + lane / 16 * 8 + lane % 8, 2 * inner + lane / 8 % 2));
+      FM_EACH (row, kRowBlocks / 2) {
+        FM_EACH (nth, 2) {
+          mma(products.at[2 * row][2 * pair + nth], products.at[2 * row + 1][2 * pair + nth], query[row], key[2 * nth],
+              key[2 * nth + 1]);
+        }
+      }
+    }
+  }
+  return products;
+}
+
+FM_FUNC uint round_pair(float2 pair) {
+  uint word;
+  if constexpr (is_same_v<Element, half>) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(pair[0]), "f"(pair[1]));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(pair[0]), "f"(pair[1]));
+  }
+  return word;
+}
+
+// The left operand for 16 rows and the keys of one mma. In float32 the lane's two columns stand in for tf32's columns
+// c and c + 4, which only reorders the sum as long as the values follow suit.
+FM_FUNC uint4 weights_operand(const ScoreTile& weights, int row, int inner) {
+  uint4 words;
+  FM_EACH (nth, 4) {
+    words[nth] = kRoundsWeights ? round_pair(weights.at[2 * row + nth % 2][2 * inner + nth / 2])
+                                : as_type<uint>(weights.at[2 * row + nth % 2][inner][nth / 2]);
+  }
+  return words;
+}
+
+// The right operands for the keys of one mma and two blocks of columns.
+FM_FUNC uint4 values_operands(StagedValues values, int inner, int pair, uint lane) {
+  if (kRoundsWeights) return load_matrices<true>(values.chunk_at(16 * inner + lane % 16, 2 * pair + lane / 16));
+  uint4 words;
+  FM_EACH (nth, 4) {
+    const Element* value = values.element_at(8 * inner + lane % 4 * 2 + nth % 2, 16 * pair + nth / 2 * 8 + lane / 4);
+    words[nth] = as_type<uint>(float(*value));
+  }
+  return words;
+}
+
+FM_FUNC void multiply_add(OutputTile& output, const ScoreTile& weights, StagedValues values, uint lane) {
+  FM_EACH (inner, kTileKeys / (2 * kChunkElements)) {
+    uint4 weight[kRowBlocks / 2];
+    FM_EACH (row, kRowBlocks / 2) weight[row] = weights_operand(weights, row, inner);
+    const auto add_to_column = [&](int column, uint right0, uint right1) {
+      FM_EACH (row, kRowBlocks / 2) {
+        mma(output.at[2 * row][column], output.at[2 * row + 1][column], weight[row], right0, right1);
+      }
+    };
+    FM_EACH (pair, kValueBlocks / 2) {
+      const uint4 value = values_operands(values, inner, pair, lane);
+      FM_EACH (nth, 2) add_to_column(2 * pair + nth, value[2 * nth], value[2 * nth + 1]);
+    }
+    const uint ones = is_same_v<Element, half> ? 0x3c003c00u : 0x3f803f80u;
+    if (kRoundsWeights) add_to_column(kValueBlocks, ones, ones);
+  }
+}

@@ -1,0 +1,100 @@
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+
+#include "host/check.h"
+#include "host/execute.h"
+#include "host/ops.h"
+#include "kernels/visibility.h"
+
+namespace fm {
+
+AttentionCall checked_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, bool causal,
+                                std::optional<double> scale, std::optional<int64_t> kv_len,
+                                const OptionalTensor& kv_len_tensor, int64_t kv_start,
+                                const OptionalTensor& kv_start_tensor, bool check_kv_len) {
+  check_rank({"q", q}, 4, "[B, H, T, D]");
+  check_rank({"k", k}, 4, "[B, Hkv, S, D]");
+  check_rank({"v", v}, 4, "[B, Hkv, S, Dv]");
+  check_attention_inputs({"q", q}, {"k", k}, {"v", v});
+  TORCH_CHECK_VALUE(!(kv_len && kv_len_tensor), "kv_len and kv_len_tensor are both given, but only one may be");
+  TORCH_CHECK_VALUE(!(kv_start && kv_start_tensor), "kv_start and kv_start_tensor are both given, but only one may be");
+
+  const int keys = int(k.size(2));
+  AttentionCall call{q, k, v, {}, {}, keys, causal ? 0 : kUnlimitedReach, checked_scale(scale, q)};
+  const LengthRange up_to_keys{keys, "the number of keys in k"};
+  if (kv_len_tensor) {
+    call.kv_len.per_row = checked_lengths({"kv_len", *kv_len_tensor}, {"q", q}, q.size(0),
+                                          check_kv_len ? std::optional(up_to_keys) : std::nullopt);
+  } else {
+    check_length("kv_len", kv_len.value_or(keys), up_to_keys);
+    call.kv_len.offset = int(kv_len.value_or(keys));
+  }
+  if (kv_start_tensor) {
+    call.kv_start.per_row = checked_lengths({"kv_start", *kv_start_tensor}, {"q", q}, q.size(0), LengthRange{});
+  } else {
+    check_length("kv_start", kv_start, {});
+    call.kv_start.offset = int(std::min<int64_t>(kv_start, keys));
+  }
+  return call;
+}
+
+// The output follows q's memory order. The fake implementation must give the same strides.
+AttentionResults empty_results(const AttentionCall& call, at::Device device) {
+  const at::Tensor& q = call.q;
+  const int64_t batch = q.size(0), heads = q.size(1), tokens = q.size(2), dim = call.v.size(3);
+  const at::TensorOptions options = q.options().device(device);
+  const bool tokens_outermost = 0 < q.stride(1) && q.stride(1) < q.stride(2);
+  return {tokens_outermost
+              ? at::empty_strided({batch, heads, tokens, dim}, {tokens * heads * dim, dim, heads * dim, 1}, options)
+              : at::empty({batch, heads, tokens, dim}, options),
+          at::empty({batch, heads, tokens}, options.dtype(at::kFloat)),
+          at::empty({batch, heads, tokens}, options.dtype(at::kFloat))};
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                                                         bool causal, std::optional<double> scale,
+                                                         std::optional<int64_t> kv_len,
+                                                         const OptionalTensor& kv_len_tensor, int64_t kv_start,
+                                                         const OptionalTensor& kv_start_tensor, bool check_kv_len) {
+  AttentionCall call =
+      checked_attention(q, k, v, causal, scale, kv_len, kv_len_tensor, kv_start, kv_start_tensor, check_kv_len);
+  AttentionResults results = empty_results(call, q.device());
+  execute(std::move(call), results);
+  return {std::move(results.out), std::move(results.row_max), std::move(results.row_sum)};
+}
+
+AppendCall checked_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tensor& k_cache,
+                          const at::Tensor& v_cache, bool wraps) {
+  check_alike({{"k_cache", k_cache}, {"v_cache", v_cache}, {"k_new", k_new}, {"v_new", v_new}});
+  check_key_value_pair({"k_cache", k_cache}, {"v_cache", v_cache});
+  check_key_value_pair({"k_new", k_new}, {"v_new", v_new});
+  check_same_size({"k_new", k_new}, {"k_cache", k_cache}, 0, "batch size");
+  check_same_size({"k_new", k_new}, {"k_cache", k_cache}, 1, "head count");
+  check_same_size({"k_new", k_new}, {"k_cache", k_cache}, 3, "head size");
+  check_same_size({"v_new", v_new}, {"v_cache", v_cache}, 3, "head size");
+  TORCH_CHECK_VALUE(k_cache.size(3) > 0 && v_cache.size(3) > 0, "k_cache and v_cache have head sizes ", k_cache.size(3),
+                    " and ", v_cache.size(3), ", but both must be at least 1");
+  TORCH_CHECK_VALUE(k_cache.size(2) > 0 || k_new.size(2) == 0, "k_cache has no slots, so there is no room for ",
+                    k_new.size(2), " new tokens");
+  check_writable({"k_cache", k_cache}, {{"v_cache", v_cache}});
+  check_writable({"v_cache", v_cache}, {});
+  const auto apart_from_caches = [&](const at::Tensor& rows) {
+    return may_overlap(rows, k_cache) || may_overlap(rows, v_cache) ? rows.clone() : rows;
+  };
+  return {apart_from_caches(k_new), apart_from_caches(v_new), k_cache, v_cache, {}, wraps};
+}
+
+void cache_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tensor& k_cache,
+                  const at::Tensor& v_cache, const at::Tensor& position) {
+  check_rank({"k_new", k_new}, 4, "[B, Hkv, T, D]");
+  check_rank({"v_new", v_new}, 4, "[B, Hkv, T, Dv]");
+  check_rank({"k_cache", k_cache}, 4, "[B, Hkv, S, D]");
+  check_rank({"v_cache", v_cache}, 4, "[B, Hkv, S, Dv]");
+  AppendCall call = checked_append(k_new, v_new, k_cache, v_cache, /*wraps=*/false);
+  call.position.per_row = checked_lengths({"position", position}, {"k_cache", k_cache}, k_cache.size(0), std::nullopt);
+  mark_written(k_cache);
+  mark_written(v_cache);
+  execute(call);
+}
+
+}  // namespace fm

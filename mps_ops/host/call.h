@@ -1,0 +1,64 @@
+// Checked requests, as every back end receives them. All tensors of a call are on one device.
+//
+// B batch, H query heads, Hkv key/value heads, T queries, S keys, D and Dv head sizes.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace fm {
+
+// A length or position for each batch row: offset + per_row[b].
+struct Length {
+  int offset = 0;
+  at::Tensor per_row;  // undefined, or int32 or int64 with one entry or B. A negative entry is invalid.
+};
+
+// Splits that the caller chose and wants back unmerged.
+struct FixedSplits {
+  int count;
+  int length;
+};
+
+struct AttentionCall {
+  at::Tensor q;  // [B, H, T, D]
+  at::Tensor k;  // [B, Hkv, S, D]
+  at::Tensor v;  // [B, Hkv, S, Dv]
+  Length kv_len;
+  Length kv_start;
+  int key_limit;  // the largest valid kv_len, at most S. A batch row with invalid lengths gives NaN.
+  int reach;      // see Visibility
+  float scale;
+  std::optional<FixedSplits> fixed_splits = std::nullopt;
+  bool may_allocate = true;  // false rules out scratch tensors
+};
+
+// Without fixed splits: `out` is [B, H, T, Dv] in q's dtype with any strides, and the statistics are each row's
+// largest scaled score and the log of its sum of exp(score - max). A row that sees no key gives zeros, -inf and -inf.
+//
+// With them, T is 1 and all three are contiguous float32: `out` is [B, H, splits, Dv], not normalised, and `row_sum`
+// is the sum itself. An empty split gives zeros, -inf and 0.
+struct AttentionResults {
+  at::Tensor out;
+  at::Tensor row_max;  // contiguous float32 [B, H, T] or [B, H, splits]; undefined when not wanted
+  at::Tensor row_sum;  // likewise
+};
+
+// Merges the results of fixed splits. All four are float32.
+struct ReduceCall {
+  at::Tensor split_out;  // contiguous [H, splits, Dv]
+  at::Tensor split_max;  // contiguous [H, splits]
+  at::Tensor split_sum;  // likewise
+  at::Tensor out;        // [H, Dv], any strides
+};
+
+// Token t goes to slot position + t. The tensors have any strides, and the new rows do not overlap the caches.
+struct AppendCall {
+  at::Tensor k_new;    // [B, Hkv, T, D]; T <= S in a ring
+  at::Tensor v_new;    // [B, Hkv, T, Dv]
+  at::Tensor k_cache;  // [B, Hkv, S, D], S >= 1
+  at::Tensor v_cache;  // [B, Hkv, S, Dv]
+  Length position;     // a batch row with an invalid position is dropped
+  bool wraps;          // slots count modulo S; otherwise tokens past S are dropped
+};
+
+}  // namespace fm

@@ -1,0 +1,12 @@
+// Carries out a checked call on the device that holds its tensors.
+#pragma once
+
+#include "host/call.h"
+
+namespace fm {
+
+void execute(AttentionCall call, const AttentionResults& results);
+void execute(const ReduceCall& call);
+void execute(const AppendCall& call);
+
+}  // namespace fm

@@ -1,0 +1,86 @@
+// torch.ops.fm_attn_internal: how Python asks for checks and plans, and sets the tuning. No exported program names
+// these.
+#include <torch/library.h>
+
+#include <cstring>
+
+#include "host/check.h"
+#include "host/ops.h"
+#include "host/problem.h"
+#include "host/tuning.h"
+
+namespace fm {
+namespace {
+
+template <typename Items, typename ToJson>
+std::string json_list(const Items& items, ToJson to_json) {
+  std::vector<std::string> parts;
+  for (const auto& item : items) parts.push_back(to_json(item));
+  return c10::str("[", c10::Join(", ", parts), "]");
+}
+
+std::string launch_json(const Launch& launch) {
+  const Library& library = launch.variant.library;
+  std::array<int, sizeof(Variant) / sizeof(int)> words;
+  std::memcpy(words.data(), &launch.variant, sizeof(Variant));
+  return c10::str(R"({"kernel": ")", name_of(library.kernel), R"(", "grid": [)", launch.grid.x, ", ", launch.grid.y,
+                  ", ", launch.grid.z, R"(], "threads": )", library.threads, R"(, "threadgroup_bytes": )",
+                  library.threadgroup_bytes, R"(, "tile_rows": )", library.rows, R"(, "tile_keys": )",
+                  keys_per_step(library), R"(, "variant": [)", c10::Join(", ", words), "]}");
+}
+
+std::string plan_json(const Plan& plan, const std::string& profile, const std::vector<const char*>& copies) {
+  return c10::str(R"({"profile": ")", profile, R"(", "launches": )", json_list(plan.launches, launch_json),
+                  R"(, "splits": )", plan.splits, R"(, "scratch_bytes": )", plan.scratch_bytes, R"(, "copies": )",
+                  json_list(copies, [](const char* name) { return c10::str('"', name, '"'); }), "}");
+}
+
+void check_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, bool causal,
+                     std::optional<double> scale, std::optional<int64_t> kv_len, const OptionalTensor& kv_len_tensor,
+                     int64_t kv_start, const OptionalTensor& kv_start_tensor) {
+  checked_attention(q, k, v, causal, scale, kv_len, kv_len_tensor, kv_start, kv_start_tensor, true);
+}
+
+std::string explain(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, bool causal,
+                    std::optional<double> scale, std::optional<int64_t> kv_len, const OptionalTensor& kv_len_tensor,
+                    int64_t kv_start, const OptionalTensor& kv_start_tensor) {
+  const AttentionCall call =
+      checked_attention(q, k, v, causal, scale, kv_len, kv_len_tensor, kv_start, kv_start_tensor, true);
+  const AttentionResults results = empty_results(call, at::kMeta);
+  const bool has_work = results.out.numel() > 0;
+  std::vector<const char*> copies;
+  for (const auto& [name, rows] : {std::pair{"q", &q}, {"k", &k}, {"v", &v}}) {
+    if (has_work && !is_readable_in_place(*rows)) copies.push_back(name);
+  }
+  if (q.is_cpu()) return plan_json({}, "cpu", copies);
+  const TunedTarget target(q.device());
+  const Plan plan = has_work ? plan_attention(problem_of(call, results), target.get()) : Plan{};
+  return plan_json(plan, target.get().profile.name, copies);
+}
+
+std::string explain_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tensor& k_cache,
+                           const at::Tensor& v_cache) {
+  return plan_json(plan_append(problem_of(checked_append(k_new, v_new, k_cache, v_cache, true))), "any", {});
+}
+
+void tune(std::string profile, c10::Dict<std::string, double> settings) {
+  std::map<std::string, double> ordered;
+  for (const auto& setting : settings) ordered[setting.key()] = setting.value();
+  set_tuning(profile, ordered);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(fm_attn_internal, library) {
+  const std::string attention_arguments =
+      "(Tensor q, Tensor k, Tensor v, bool causal, float? scale, int? kv_len, Tensor? kv_len_tensor, int kv_start, "
+      "Tensor? kv_start_tensor)";
+  library.def(("check_attention" + attention_arguments + " -> ()").c_str(), &check_attention);
+  library.def("check_head_size(str name, int size) -> ()",
+              [](std::string name, int64_t size) { check_head_size(name, size); });
+  library.def(("explain" + attention_arguments + " -> str").c_str(), &explain);
+  library.def("explain_append(Tensor k_new, Tensor v_new, Tensor k_cache, Tensor v_cache) -> str", &explain_append);
+  library.def("tune(str profile, Dict(str, float) settings) -> ()", &tune);
+}
+
+}  // namespace fm

@@ -1,0 +1,47 @@
+// The schemas of torch.ops.fm_attn. Exported programs name them, so a released schema only grows, by arguments with
+// defaults at its end. Fake and autograd rules are in torch_fm_attn/_rules.py.
+#include <torch/library.h>
+
+#include "host/ops.h"
+
+namespace fm {
+namespace {
+
+// One function serves every device, so that tensors on mixed devices get its error and not the dispatcher's.
+void implement(torch::Library& library) {
+  library.impl("attention", TORCH_FN(attention));
+  library.impl("cache_append", TORCH_FN(cache_append));
+  library.impl("kv_append", TORCH_FN(kv_append));
+  library.impl("flash_decode", TORCH_FN(flash_decode));
+  library.impl("flash_decode_reduce", TORCH_FN(flash_decode_reduce));
+  library.impl("flash_prefill", TORCH_FN(flash_prefill));
+}
+
+}  // namespace
+
+TORCH_LIBRARY(fm_attn, library) {
+  library.set_python_module("torch_fm_attn._rules");
+  const auto define = [&](const char* schema) { library.def(schema, {at::Tag::pt2_compliant_tag}); };
+  // With check_kv_len off, a kv_len_tensor out of range gives NaN on the CPU too, as it always does on a GPU.
+  define(
+      "attention(Tensor q, Tensor k, Tensor v, bool causal=False, float? scale=None, SymInt? kv_len=None, "
+      "Tensor? kv_len_tensor=None, SymInt kv_start=0, Tensor? kv_start_tensor=None, bool check_kv_len=True) "
+      "-> (Tensor out, Tensor row_max, Tensor row_log_sum)");
+  define("cache_append(Tensor k_new, Tensor v_new, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor position) -> ()");
+  define(
+      "kv_append(Tensor k_new, Tensor v_new, Tensor(a!) k_cache, Tensor(b!) v_cache, SymInt pos0=0, "
+      "Tensor? pos0_tensor=None) -> ()");
+  define(
+      "flash_decode(Tensor q, Tensor k_cache, Tensor v_cache, Tensor(a!) m, Tensor(b!) l, Tensor(c!) acc, "
+      "SymInt n_splits, SymInt split_len, SymInt seq_len=0, Tensor? seq_len_tensor=None, float? scale=None) -> ()");
+  define("flash_decode_reduce(Tensor m, Tensor l, Tensor acc, Tensor(a!) out) -> ()");
+  define(
+      "flash_prefill(Tensor q, Tensor k_cache, Tensor v_cache, Tensor(a!) out, SymInt pos0=0, "
+      "Tensor? pos0_tensor=None, float? scale=None) -> ()");
+}
+
+TORCH_LIBRARY_IMPL(fm_attn, CPU, library) { implement(library); }
+TORCH_LIBRARY_IMPL(fm_attn, CUDA, library) { implement(library); }
+TORCH_LIBRARY_IMPL(fm_attn, MPS, library) { implement(library); }
+
+}  // namespace fm

@@ -1,0 +1,122 @@
+#include "host/problem.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+namespace fm {
+namespace {
+
+Type type_of(const at::Tensor& tensor) {
+  if (tensor.scalar_type() == at::kFloat) return Type::float32;
+  return tensor.scalar_type() == at::kHalf ? Type::float16 : Type::bfloat16;
+}
+
+// PyTorch leaves the stride of a dimension of size 1 arbitrary.
+int64_t byte_stride(const at::Tensor& tensor, int dim) {
+  return tensor.size(dim) > 1 ? tensor.stride(dim) * tensor.element_size() : 0;
+}
+
+// Whether each row of a 4-D tensor is a dense run of whole, aligned units.
+bool is_made_of(const at::Tensor& tensor, int64_t unit_bytes) {
+  // An MPS tensor's data pointer is no address, and its buffer starts aligned. Other storage may be borrowed memory.
+  const int64_t start = tensor.is_cuda() ? int64_t(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()))
+                                         : tensor.storage_offset() * tensor.element_size();
+  const int64_t byte_counts = start | byte_stride(tensor, 0) | byte_stride(tensor, 1) | byte_stride(tensor, 2) |
+                              tensor.size(3) * tensor.element_size();
+  return tensor.stride(3) == 1 && byte_counts % unit_bytes == 0;
+}
+
+Strides strides_in(const at::Tensor& tensor, int64_t unit_bytes) {
+  return {byte_stride(tensor, 0) / unit_bytes, byte_stride(tensor, 1) / unit_bytes, byte_stride(tensor, 2) / unit_bytes,
+          tensor.stride(3)};
+}
+
+LengthSource source_of(const Length& length) {
+  if (!length.per_row.defined()) return {0, length.offset, 0};
+  const int words = int(length.per_row.element_size() / sizeof(int));
+  return {length.per_row.numel() > 1 ? length.per_row.stride(0) * words : 0, length.offset, words};
+}
+
+int live_keys_of(const AttentionCall& call) {
+  const int end = call.kv_len.per_row.defined() ? call.key_limit : call.kv_len.offset;
+  return std::max(end - call.kv_start.offset, 0);
+}
+
+}  // namespace
+
+bool is_readable_in_place(const at::Tensor& rows) {
+  if (rows.numel() == 0) return true;
+  if (rows.is_cpu()) return rows.stride(3) == 1;
+  // Within a head, kernels count chunks in 32 bits: a 64-bit multiply is four times the cost on an Apple GPU.
+  return is_made_of(rows, kChunkBytes) && byte_stride(rows, 2) / kChunkBytes * rows.size(2) <= UINT32_MAX;
+}
+
+AttentionProblem problem_of(const AttentionCall& call, const AttentionResults& results) {
+  // GPUs flush a subnormal scale to zero, and zero times the -inf of a hidden score would be NaN.
+  const int sign = std::abs(call.scale) < FLT_MIN ? 0 : call.scale > 0 ? 1 : -1;
+  const double magnitude = sign ? std::abs(call.scale) : 1;
+  const int64_t out_bytes = results.out.element_size();
+  return {.element = type_of(call.q),
+          .batch = int(call.q.size(0)),
+          .kv_heads = int(call.k.size(1)),
+          .key_dim = int(call.k.size(3)),
+          .value_dim = int(call.v.size(3)),
+          .scale_sign = sign,
+          .live_keys = live_keys_of(call),
+          .may_split = call.may_allocate,
+          .returns_splits = call.fixed_splits.has_value(),
+          .paired_stores = is_made_of(results.out, 2 * out_bytes),
+          .params = {.q = strides_in(call.q, kChunkBytes),
+                     .k = strides_in(call.k, kChunkBytes),
+                     .v = strides_in(call.v, kChunkBytes),
+                     .out = strides_in(results.out, out_bytes),
+                     .kv_len = source_of(call.kv_len),
+                     .kv_start = source_of(call.kv_start),
+                     .heads = int(call.q.size(1)),
+                     .tokens = int(call.q.size(2)),
+                     .key_limit = call.key_limit,
+                     .reach = call.reach,
+                     .row_tiles = 0,
+                     .splits = call.fixed_splits ? call.fixed_splits->count : 0,
+                     .split_length = call.fixed_splits ? call.fixed_splits->length : 0,
+                     .writes_stats = results.row_max.defined(),
+                     .scale = float(magnitude),
+                     .scale_log2 = float(std::min<double>(magnitude * M_LOG2E, FLT_MAX))}};
+}
+
+ReduceProblem problem_of(const ReduceCall& call) {
+  return {.element = Type::float32,
+          .batch = 1,
+          .params = {.out = {0, call.out.stride(0), 0, call.out.stride(1)},
+                     .heads = int(call.split_out.size(0)),
+                     .tokens = 1,
+                     .splits = int(call.split_out.size(1)),
+                     .value_dim = int(call.split_out.size(2)),
+                     .column_blocks = 0,
+                     .writes_stats = false}};
+}
+
+AppendProblem problem_of(const AppendCall& call) {
+  const bool in_chunks = is_made_of(call.k_new, kChunkBytes) && is_made_of(call.v_new, kChunkBytes) &&
+                         is_made_of(call.k_cache, kChunkBytes) && is_made_of(call.v_cache, kChunkBytes);
+  const int64_t element_bytes = call.k_new.element_size();
+  const Type unit = in_chunks ? Type::chunk : element_bytes == 2 ? Type::bits16 : Type::bits32;
+  const int unit_bytes = bytes_of(unit);
+  return {.unit = unit,
+          .batch = int(call.k_new.size(0)),
+          .kv_heads = int(call.k_new.size(1)),
+          .params = {.k_new = strides_in(call.k_new, unit_bytes),
+                     .v_new = strides_in(call.v_new, unit_bytes),
+                     .k_cache = strides_in(call.k_cache, unit_bytes),
+                     .v_cache = strides_in(call.v_cache, unit_bytes),
+                     .position = source_of(call.position),
+                     .tokens = int(call.k_new.size(2)),
+                     .capacity = int(call.k_cache.size(2)),
+                     .key_columns = int(call.k_new.size(3) * element_bytes / unit_bytes),
+                     .value_columns = int(call.v_new.size(3) * element_bytes / unit_bytes),
+                     .wraps = call.wraps,
+                     .unused = 0}};
+}
+
+}  // namespace fm

@@ -1,0 +1,60 @@
+#include "host/profile.h"
+
+namespace fm {
+
+// No figure here was timed on an Apple GPU. The tiles are no larger than those that MLX and PyTorch ship, and keep to
+// 256 threads, 32 KiB of threadgroup memory and 128 registers. The split target is 32 threadgroups on 10 cores, where
+// decode is reported to stop gaining on an M4.
+const Profile& apple_profile() {
+  // clang-format off
+  static const Profile profile{
+      .name = "apple",
+      .lowering = Lowering::apple,
+      .threadgroup_bytes = 32 * 1024,
+      .decode_rows = 8,
+      // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys
+      .decode = {
+          {2, 256, kAny,           {4, 8, 2, 1, 128, 3.2, 16}},
+          {4, 256, kAny,           {4, 8, 1, 1, 128, 3.2, 16}},
+      },
+      .prefill = {
+          {2,  64, kAny,           {8, 4, 32, 2, 128, 3.2, 128}},
+          {2, 128, kAny,           {8, 4, 16, 2, 128, 3.2, 128}},
+          {2, 256, kAny,           {8, 4, 16, 1, 128, 3.2, 128}},
+          {4,  64, kAny,           {8, 4, 32, 1, 128, 3.2, 128}},
+          {4, 128, kAny,           {8, 4, 16, 1, 128, 3.2, 128}},
+          {4, 256, kAny,           {8, 2,  8, 1, 128, 3.2, 128}},
+      },
+  };
+  // clang-format on
+  return profile;
+}
+
+// Chosen on an H100 with `python -m benchmarks.sweep`. The memory limit is the least of any supported NVIDIA GPU.
+const Profile& nvidia_profile() {
+  // clang-format off
+  static const Profile profile{
+      .name = "nvidia",
+      .lowering = Lowering::nvidia,
+      .threadgroup_bytes = 99 * 1024,
+      .decode_rows = 8,
+      // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys
+      .decode = {
+          {2, 256,    4,           {4, 8, 4, 4, 128, 2, 64}},
+          {2, 256, kAny,           {8, 4, 4, 8, 255, 2, 32}},
+          {4, 256, kAny,           {8, 4, 4, 8, 255, 2, 32}},
+      },
+      .prefill = {
+          {2, 256,   16,           {16, 1, 32, 2, 255, 4, 64}},
+          {2, 256,   64,           {16, 4, 64, 2, 255, 2, 128}},
+          {2, 128, kAny,           {32, 4, 64, 2, 255, 2, 256}},
+          {2, 256, kAny,           {16, 4, 64, 2, 255, 2, 256}},
+          {4, 128, kAny,           {16, 4, 32, 2, 255, 2, 128}},
+          {4, 256, kAny,           {16, 4, 16, 2, 255, 2, 128}},
+      },
+  };
+  // clang-format on
+  return profile;
+}
+
+}  // namespace fm

@@ -1,0 +1,52 @@
+// A profile is the table of tiles, split targets and thresholds for one GPU family.
+#pragma once
+
+#include <limits>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "host/variant.h"
+
+namespace fm {
+
+struct Tiling {
+  int simdgroup_rows;  // query rows that a SIMD-group holds in registers
+  int simdgroups;
+  int keys;     // prefill: per tile. decode: per team and step.
+  int buffers;  // prefill: 2 stages K and V apart, 1 in turn. decode: rows that one merge round takes from a lane.
+  int registers;
+  double threadgroups_per_core;  // keys are split until the GPU has this many
+  int min_split_keys;
+};
+
+constexpr int kAny = std::numeric_limits<int>::max();
+
+// Applies to calls within all three bounds.
+struct TilingRule {
+  int element_bytes;
+  int head_size;
+  int rows;  // query rows per key/value head: G x T
+  Tiling tiling;
+};
+
+struct Profile {
+  std::string name;
+  Lowering lowering;
+  int threadgroup_bytes;
+  int decode_rows;                 // up to this many rows take decode, and more take prefill
+  std::vector<TilingRule> decode;  // the first rule that applies is used
+  std::vector<TilingRule> prefill;
+  std::optional<int> splits = std::nullopt;  // forces the split count
+};
+
+// What the planner knows of a GPU.
+struct Target {
+  const Profile& profile;
+  int cores;
+};
+
+const Profile& apple_profile();
+const Profile& nvidia_profile();
+
+}  // namespace fm

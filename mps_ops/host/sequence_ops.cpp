@@ -1,0 +1,139 @@
+// The single-sequence ops view their tensors as a batch of one and take the batched path.
+#include "host/check.h"
+#include "host/execute.h"
+#include "host/ops.h"
+#include "kernels/visibility.h"
+
+namespace fm {
+namespace {
+
+// [n, H, D] as [1, H, n, D].
+at::Tensor batched_tokens(const at::Tensor& tokens) { return tokens.transpose(0, 1).unsqueeze(0); }
+
+void check_cache_ranks(const at::Tensor& k_cache, const at::Tensor& v_cache) {
+  check_rank({"k_cache", k_cache}, 3, "[Hkv, max_seq, D]");
+  check_rank({"v_cache", v_cache}, 3, "[Hkv, max_seq, Dv]");
+}
+
+// Gives `tensor` in the form that a Length takes, having checked whichever of the two was given.
+at::Tensor checked_position(const char* name, int64_t value, const OptionalTensor& tensor, Argument reference,
+                            LengthRange range) {
+  check_length(name, value, range);
+  if (!tensor) return {};
+  TORCH_CHECK_VALUE(value == 0, name, " and ", name, "_tensor are both given, but only one may be");
+  return checked_lengths({name, *tensor}, reference, 1, range);
+}
+
+// `q` is already batched. The lengths are left for the caller to set.
+AttentionCall checked_on_caches(const at::Tensor& q, const at::Tensor& k_cache, const at::Tensor& v_cache, int reach,
+                                std::optional<double> scale) {
+  check_cache_ranks(k_cache, v_cache);
+  const at::Tensor k = k_cache.unsqueeze(0), v = v_cache.unsqueeze(0);
+  check_attention_inputs({"q", q}, {"k_cache", k}, {"v_cache", v});
+  return {q, k, v, {}, {}, int(k.size(2)), reach, checked_scale(scale, q)};
+}
+
+void check_float32(Argument argument, Argument reference) {
+  check_same_device(argument, reference);
+  TORCH_CHECK_TYPE(argument.tensor.scalar_type() == at::kFloat, argument.name, " has dtype ", dtype_of(argument.tensor),
+                   ", but it must be float32");
+}
+
+}  // namespace
+
+void kv_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tensor& k_cache, const at::Tensor& v_cache,
+               int64_t pos0, const OptionalTensor& pos0_tensor) {
+  check_rank({"k_new", k_new}, 3, "[n, Hkv, D]");
+  check_rank({"v_new", v_new}, 3, "[n, Hkv, Dv]");
+  check_cache_ranks(k_cache, v_cache);
+  AppendCall call = checked_append(batched_tokens(k_new), batched_tokens(v_new), k_cache.unsqueeze(0),
+                                   v_cache.unsqueeze(0), /*wraps=*/true);
+  call.position.per_row = checked_position("pos0", pos0, pos0_tensor, {"k_cache", k_cache}, {});
+  if (k_new.size(0) == 0) return;
+
+  // Rows that the same call would overwrite are skipped, so that no two threads write one slot.
+  const int64_t slots = k_cache.size(1);
+  const int64_t skipped = std::max<int64_t>(k_new.size(0) - slots, 0);
+  if (skipped > 0) {
+    call.k_new = call.k_new.narrow(2, skipped, slots);
+    call.v_new = call.v_new.narrow(2, skipped, slots);
+  }
+  call.position.offset = int((pos0 % slots + skipped) % slots);
+  mark_written(k_cache);
+  mark_written(v_cache);
+  execute(call);
+}
+
+void flash_decode(const at::Tensor& q, const at::Tensor& k_cache, const at::Tensor& v_cache, const at::Tensor& m,
+                  const at::Tensor& l, const at::Tensor& acc, int64_t n_splits, int64_t split_len, int64_t seq_len,
+                  const OptionalTensor& seq_len_tensor, std::optional<double> scale) {
+  check_rank({"q", q}, 2, "[H, D]");
+  AttentionCall call = checked_on_caches(q.unsqueeze(0).unsqueeze(2), k_cache, v_cache, kUnlimitedReach, scale);
+  TORCH_CHECK_VALUE(n_splits >= 1 && n_splits <= kMaxTokens, "n_splits is ", n_splits, ", but it must be from 1 to ",
+                    kMaxTokens);
+  TORCH_CHECK_VALUE(split_len >= 1, "split_len is ", split_len, ", but it must be at least 1");
+  call.fixed_splits = {int(n_splits), int(std::min<int64_t>(split_len, kMaxTokens))};
+
+  const int64_t covered = n_splits * call.fixed_splits->length;
+  const LengthRange range = covered < call.key_limit
+                                ? LengthRange{covered, "the keys that the plan covers (n_splits x split_len)"}
+                                : LengthRange{call.key_limit, "the cache's max_seq"};
+  call.kv_len = {int(seq_len), checked_position("seq_len", seq_len, seq_len_tensor, {"q", q}, range)};
+  call.key_limit = int(range.most);
+
+  check_shape({"m", m}, {q.size(0), n_splits});
+  check_shape({"l", l}, {q.size(0), n_splits});
+  check_shape({"acc", acc}, {q.size(0), n_splits, v_cache.size(2)});
+  for (const Argument& state : {Argument{"m", m}, Argument{"l", l}, Argument{"acc", acc}}) {
+    check_float32(state, {"q", q});
+    TORCH_CHECK_VALUE(state.tensor.is_contiguous(), state.name, " has strides ", state.tensor.strides(),
+                      ", but it must be contiguous");
+    check_writable(state, {{"q", q}, {"k_cache", k_cache}, {"v_cache", v_cache}});
+  }
+  check_writable({"m", m}, {{"l", l}, {"acc", acc}});
+  check_writable({"l", l}, {{"acc", acc}});
+  for (const at::Tensor* state : {&m, &l, &acc}) mark_written(*state);
+  execute(std::move(call), {acc.unsqueeze(0), m.unsqueeze(0), l.unsqueeze(0)});
+}
+
+void flash_decode_reduce(const at::Tensor& m, const at::Tensor& l, const at::Tensor& acc, const at::Tensor& out) {
+  check_rank({"acc", acc}, 3, "[H, n_splits, Dv]");
+  check_shape({"m", m}, acc.sizes().slice(0, 2));
+  check_shape({"l", l}, acc.sizes().slice(0, 2));
+  check_shape({"out", out}, {acc.size(0), acc.size(2)});
+  for (const Argument& argument : {Argument{"acc", acc}, Argument{"m", m}, Argument{"l", l}, Argument{"out", out}}) {
+    check_float32(argument, {"acc", acc});
+  }
+  for (const int64_t size : acc.sizes()) {
+    TORCH_CHECK_VALUE(size <= kMaxTokens, "acc has shape ", acc.sizes(), ", but the limit on each size is ",
+                      kMaxTokens);
+  }
+  check_writable({"out", out}, {{"m", m}, {"l", l}, {"acc", acc}});
+  mark_written(out);
+  if (acc.size(1) == 0) {
+    out.zero_();
+    return;
+  }
+  execute(ReduceCall{acc.contiguous(), m.contiguous(), l.contiguous(), out});
+}
+
+void flash_prefill(const at::Tensor& q, const at::Tensor& k_cache, const at::Tensor& v_cache, const at::Tensor& out,
+                   int64_t pos0, const OptionalTensor& pos0_tensor, std::optional<double> scale) {
+  check_rank({"q", q}, 3, "[n, H, D]");
+  AttentionCall call = checked_on_caches(batched_tokens(q), k_cache, v_cache, /*reach=*/0, scale);
+  const int64_t tokens = q.size(0);
+  TORCH_CHECK_VALUE(tokens <= call.key_limit, "q has ", tokens,
+                    " tokens, but pos0 + n must be at most the cache's max_seq, ", call.key_limit);
+  const LengthRange range{call.key_limit - tokens, "so that pos0 + n fits in the cache's max_seq"};
+  call.kv_len.per_row = checked_position("pos0", pos0, pos0_tensor, {"q", q}, range);
+  call.kv_len.offset = int(pos0 + tokens);
+  call.may_allocate = false;
+
+  check_alike({{"q", q}, {"out", out}});
+  check_shape({"out", out}, {tokens, q.size(1), v_cache.size(2)});
+  check_writable({"out", out}, {{"q", q}, {"k_cache", k_cache}, {"v_cache", v_cache}});
+  mark_written(out);
+  execute(std::move(call), {batched_tokens(out), {}, {}});
+}
+
+}  // namespace fm

@@ -1,0 +1,53 @@
+#include "host/variant.h"
+
+#include <c10/util/StringUtil.h>
+
+namespace fm {
+
+const char* name_of(Kernel kernel) {
+  constexpr const char* names[] = {"kv_append", "decode", "prefill", "reduce"};
+  return names[int(kernel)];
+}
+
+const char* name_of(Type type) {
+  constexpr const char* names[] = {"float", "half", "bfloat", "ushort", "uint", "uint4"};
+  return names[int(type)];
+}
+
+int bytes_of(Type type) {
+  constexpr int bytes[] = {4, 2, 2, 2, 4, kChunkBytes};
+  return bytes[int(type)];
+}
+
+int keys_per_step(const Library& library) {
+  if (library.kernel != Kernel::decode) return library.keys;
+  const int teams = library.threads / (library.key_width / kLaneColumns);
+  return library.keys * teams / (library.rows / library.simdgroup_rows);
+}
+
+std::string describe(const Variant& variant) {
+  const Library& library = variant.library;
+  return c10::str(name_of(library.kernel), "<", name_of(library.element), ", head size ", library.key_width, "/",
+                  library.value_width, ", ", library.rows, " rows, ", library.threads, " threads, constants ",
+                  c10::Join(" ", variant.constants), ">");
+}
+
+std::string source_of(const Library& library) {
+  std::string source;
+  const auto define = [&](const char* name, auto value) { source += c10::str("#define FM_", name, " ", value, "\n"); };
+  define("KERNEL", name_of(library.kernel));
+  define("ELEMENT", name_of(library.element));
+  define("APPLE_TILES", int(library.lowering == Lowering::apple));
+  define("PARTIAL", library.partial);
+  define("THREADS", library.threads);
+  define("THREADGROUP_BYTES", library.threadgroup_bytes);
+  define("KEY_WIDTH", library.key_width);
+  define("VALUE_WIDTH", library.value_width);
+  define("ROWS", library.rows);
+  define("SIMDGROUP_ROWS", library.simdgroup_rows);
+  define("KEYS", library.keys);
+  define("BUFFERS", library.buffers);
+  return source + embedded_source(c10::str("kernels/", name_of(library.kernel), ".metal"));
+}
+
+}  // namespace fm

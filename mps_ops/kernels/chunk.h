@@ -1,0 +1,41 @@
+// Rows of q, k and v travel as raw 16-byte chunks, whatever their dtype.
+#pragma once
+
+#include "dialect.h"
+
+using Chunk = uint4;
+
+FM_CONST int kChunkElements = kChunkBytes / int(sizeof(Element));
+
+template <typename T>
+FM_FUNC float element_of(Chunk chunk, int index);
+
+template <>
+FM_FUNC float element_of<float>(Chunk chunk, int index) {
+  return as_type<float>(uint(chunk[index]));
+}
+
+template <>
+FM_FUNC float element_of<half>(Chunk chunk, int index) {
+  const half2 pair = as_type<half2>(uint(chunk[index / 2]));
+  return float(pair[index % 2]);
+}
+
+// A bfloat is the upper half of a float.
+template <>
+FM_FUNC float element_of<bfloat>(Chunk chunk, int index) {
+  const uint pair = chunk[index / 2];
+  return as_type<float>(index % 2 == 0 ? pair << 16 : pair & 0xffff0000u);
+}
+
+// Where a chunk lies. One that is absent counts as zeros, and its address must not be read.
+struct ChunkSource {
+  const device Chunk* address;
+  bool present;
+
+  FM_FUNC Chunk load() const {
+    Chunk chunk = Chunk(0u);
+    if (present) chunk = *address;
+    return chunk;
+  }
+};

@@ -1,0 +1,30 @@
+// The few constructs that each target must spell in its own way. This is Metal's spelling; on NVIDIA GPUs the stand-in
+// <metal_stdlib> supplies the first three.
+#pragma once
+
+#include "interface.h"
+
+using namespace metal;
+using namespace fm;
+
+#ifndef FM_CUDA
+#define FM_UNROLL _Pragma("clang loop unroll(full)")
+// To Apple's compiler this is no constant expression: it cannot size an array or be a template argument.
+#define FM_FUNCTION_CONSTANT(name, index) constant int name [[function_constant(index)]]
+#define FM_THREADGROUP_STORAGE(Type, name) threadgroup Type name
+#endif
+
+// An unrolled loop. Arrays stay in registers only while every index is known at compile time.
+#define FM_EACH(index, count) FM_UNROLL for (int index = 0; index < (count); ++index)
+
+// Every entry function starts with these parameters, then takes its parameter struct, then its buffers.
+#define FM_THREAD_POSITION                                                                         \
+  uint3 group [[threadgroup_position_in_grid]], uint simdgroup [[simdgroup_index_in_threadgroup]], \
+      uint lane [[thread_index_in_simdgroup]]
+
+using Element = FM_ELEMENT;
+
+FM_CONST int kThreads = FM_THREADS;
+FM_CONST int kSimdgroups = kThreads / kSimdWidth;
+
+FM_FUNC void sync_threadgroup() { threadgroup_barrier(mem_flags::mem_threadgroup); }

@@ -1,0 +1,84 @@
+// The tile verbs on simdgroup_matrix. cuda/device_lowering.h has the same verbs for NVIDIA's tensor cores.
+#pragma once
+
+#include "tile.h"
+
+// Metal leaves the lane layout unspecified. This is the one that MLX and PyTorch rely on.
+FM_FUNC int block_row_of(uint lane) { return int((lane >> 2 & 4u) | (lane >> 1 & 3u)); }
+FM_FUNC int block_column_of(uint lane) { return int((lane >> 1 & 4u) | (lane << 1 & 2u)); }
+
+// The four lanes that share a row differ in these bits.
+FM_CONST int kRowLaneBitLow = 1;
+FM_CONST int kRowLaneBitHigh = 8;
+
+// A chunk on its way to threadgroup memory waits in registers, so that its load overlaps the arithmetic.
+struct Transfer {
+  FM_CONST bool kWritesAtStart = false;
+
+  Chunk held;
+
+  FM_FUNC void start(threadgroup Chunk*, ChunkSource source) { held = source.load(); }
+  FM_FUNC void finish(threadgroup Chunk* destination) const { *destination = held; }
+};
+
+FM_FUNC void await_transfers() {}
+
+using OutputTile = Tile<kValueBlocks>;
+
+// The weights enter the product in float32, so they add up to the softmax's own sum.
+FM_FUNC float applied_weight(const thread OutputTile&, int, float sum) { return sum; }
+
+using FloatBlock = simdgroup_matrix<float, 8, 8>;
+using ElementBlock = simdgroup_matrix<Element, 8, 8>;
+
+FM_FUNC FloatBlock as_block(float2 pair) {
+  FloatBlock block;
+  block.thread_elements()[0] = pair[0];
+  block.thread_elements()[1] = pair[1];
+  return block;
+}
+
+template <int Width>
+FM_FUNC ElementBlock load_block(StagedRows<Width> rows, int row_block, int column_block, bool transposed) {
+  ElementBlock block;
+  simdgroup_load(block, rows.element_at(row_block * kBlock, column_block * kBlock),
+                 ulong(StagedRows<Width>::kElementPitch), ulong2(0, 0), transposed);
+  return block;
+}
+
+template <typename LeftBlock>
+FM_FUNC float2 block_multiply_add(float2 sum, LeftBlock left, ElementBlock right) {
+  FloatBlock before = as_block(sum);
+  FloatBlock after;
+  simdgroup_multiply_accumulate(after, left, right, before);
+  return float2(after.thread_elements()[0], after.thread_elements()[1]);
+}
+
+// Keeps the compiler from hoisting every load of an unrolled product to its top, which would spill.
+FM_FUNC void scheduling_fence() { simdgroup_barrier(mem_flags::mem_none); }
+
+FM_FUNC ScoreTile multiply_transposed(StagedKeys queries, StagedKeys keys, uint) {
+  ScoreTile products;
+  FM_EACH (inner, kKeyWidth / kBlock) {
+    scheduling_fence();
+    FM_EACH (row, kRowBlocks) {
+      const ElementBlock query = load_block(queries, row, inner, false);
+      FM_EACH (key, kKeyBlocks) {
+        products.at[row][key] = block_multiply_add(products.at[row][key], query, load_block(keys, key, inner, true));
+      }
+    }
+  }
+  return products;
+}
+
+FM_FUNC void multiply_add(thread OutputTile& output, const thread ScoreTile& weights, StagedValues values, uint) {
+  FM_EACH (column, kValueBlocks) {
+    scheduling_fence();
+    FM_EACH (key, kKeyBlocks) {
+      const ElementBlock value = load_block(values, key, column, false);
+      FM_EACH (row, kRowBlocks) {
+        output.at[row][column] = block_multiply_add(output.at[row][column], as_block(weights.at[row][key]), value);
+      }
+    }
+  }
+}

@@ -1,0 +1,64 @@
+// Brings tiles of rows from device memory into threadgroup memory, and owns the barriers that this takes.
+#pragma once
+
+#include "lowering.h"
+
+// With one buffer, keys and values take turns in it, at the cost of a second barrier each.
+FM_CONST bool kSharedBuffer = FM_BUFFERS == 1;
+FM_CONST int kQueryChunks = kRows * StagedKeys::kPitch;
+FM_CONST int kKeyChunks = kTileKeys * StagedKeys::kPitch;
+FM_CONST int kValueChunks = kTileKeys * StagedValues::kPitch;
+FM_CONST int kValuesOffset = kSharedBuffer ? 0 : kKeyChunks;
+
+struct StagingArea {
+  Chunk queries[kQueryChunks];
+  Chunk keys_and_values[kKeyChunks > kValuesOffset + kValueChunks ? kKeyChunks : kValuesOffset + kValueChunks];
+};
+
+static_assert(sizeof(StagingArea) == FM_THREADGROUP_BYTES, "the planner counts threadgroup memory differently");
+static_assert(!(kSharedBuffer && Transfer::kWritesAtStart), "this lowering would overwrite a tile in use");
+
+// All threads of the threadgroup call each verb together. Two stages must alternate: the barrier in one's receive()
+// is what shows that the other's last tile has been read, and may be requested anew.
+template <int Rows, int Width>
+struct Stage {
+  FM_CONST int kRowChunks = StagedRows<Width>::kChunks;
+  FM_CONST int kChunks = Rows * kRowChunks;
+  FM_CONST int kTurns = (kChunks + kThreads - 1) / kThreads;
+
+  StagedRows<Width> staged;
+  uint thread_index;
+  Transfer transfers[kTurns];
+
+  FM_FUNC Stage(threadgroup Chunk* buffer, uint index) : staged{buffer}, thread_index(index) {}
+
+  // Starts fetching the tile that begins at `first`. Absent rows arrive as zeros.
+  template <typename Source>
+  FM_FUNC void request(Source source, int first) {
+    FM_EACH (turn, kTurns) {
+      if (has_chunk(turn)) transfers[turn].start(destination(turn), source.at(first + row(turn), chunk(turn)));
+    }
+  }
+
+  FM_FUNC StagedRows<Width> receive() const {
+    if (kSharedBuffer) sync_threadgroup();
+    FM_EACH (turn, kTurns) {
+      if (has_chunk(turn)) transfers[turn].finish(destination(turn));
+    }
+    await_transfers();
+    sync_threadgroup();
+    return staged;
+  }
+
+  // Adjacent threads take adjacent chunks. Where a turn is whole rows, a thread keeps its column, and saying so lets
+  // the compiler step each address by a constant.
+  FM_CONST bool kWholeRows = kThreads % kRowChunks == 0;
+  FM_FUNC uint position(int turn) const { return uint(turn * kThreads) + thread_index; }
+  FM_FUNC bool has_chunk(int turn) const { return (turn + 1) * kThreads <= kChunks || position(turn) < uint(kChunks); }
+  FM_FUNC int chunk(int turn) const { return int(position(kWholeRows ? 0 : turn) % uint(kRowChunks)); }
+  FM_FUNC int row(int turn) const {
+    return kWholeRows ? turn * (kThreads / kRowChunks) + int(thread_index / uint(kRowChunks))
+                      : int(position(turn) / uint(kRowChunks));
+  }
+  FM_FUNC threadgroup Chunk* destination(int turn) const { return staged.chunk_at(row(turn), chunk(turn)); }
+};

@@ -1,0 +1,48 @@
+// Prefill's operands: tiles in the registers of a SIMD-group, and rows staged in threadgroup memory.
+#pragma once
+
+#include "work.h"
+
+FM_CONST int kTileKeys = FM_KEYS;
+
+// Tiles are made of 8 x 8 blocks. In each block a lane holds two adjacent columns of one row; the lowering says which.
+FM_CONST int kBlock = 8;
+FM_CONST int kRowBlocks = kSimdgroupRows / kBlock;
+FM_CONST int kKeyBlocks = kTileKeys / kBlock;
+FM_CONST int kValueBlocks = kValueWidth / kBlock;
+
+static_assert(kRows == kSimdgroups * kSimdgroupRows, "each SIMD-group has rows of its own");
+static_assert(kSimdgroupRows % kBlock == 0 && kTileKeys % kBlock == 0, "tiles are whole blocks");
+
+// The SIMD-group's query rows by `ColumnBlocks` blocks, in float32.
+template <int ColumnBlocks>
+struct Tile {
+  float2 at[kRowBlocks][ColumnBlocks];
+
+  FM_FUNC Tile() {
+    FM_EACH (row, kRowBlocks) {
+      FM_EACH (column, ColumnBlocks) at[row][column] = float2(0.0f);
+    }
+  }
+};
+
+using ScoreTile = Tile<kKeyBlocks>;
+
+// Rows of `Width` elements in threadgroup memory. One chunk of padding puts a column's elements in different banks.
+template <int Width>
+struct StagedRows {
+  FM_CONST int kChunks = Width / kChunkElements;
+  FM_CONST int kPitch = kChunks + 1;
+  FM_CONST int kElementPitch = kPitch * kChunkElements;
+
+  threadgroup Chunk* base;
+
+  FM_FUNC threadgroup Chunk* chunk_at(int row, int chunk) const { return base + row * kPitch + chunk; }
+  FM_FUNC const threadgroup Element* element_at(int row, int column) const {
+    return reinterpret_cast<const threadgroup Element*>(base) + row * kElementPitch + column;
+  }
+  FM_FUNC StagedRows from_row(int row) const { return StagedRows{chunk_at(row, 0)}; }
+};
+
+using StagedKeys = StagedRows<kKeyWidth>;  // queries too
+using StagedValues = StagedRows<kValueWidth>;

@@ -1,0 +1,85 @@
+// The mps back end: encodes a plan's launches on PyTorch's current MPS stream.
+#include <ATen/mps/MPSDevice.h>
+#include <ATen/mps/MPSStream.h>
+
+#include "host/gpu.h"
+#include "metal/pipelines.h"
+
+namespace fm::metal {
+namespace {
+
+// A virtual GPU has no entry in the registry that PyTorch asks, and reports 0.
+constexpr int kCoresOfSmallestGpu = 7;
+
+struct BoundBuffer {
+  id<MTLBuffer> buffer;
+  NSUInteger offset;
+  NSUInteger slot;
+};
+
+// A launch with everything looked up. Encoding it makes no ATen call, which could re-enter the stream's serial queue
+// and deadlock.
+struct Dispatch {
+  const Launch* launch;
+  id<MTLComputePipelineState> pipeline;
+  c10::SmallVector<BoundBuffer, FM_SLOT_COUNT> buffers;
+};
+
+// An MPS storage's pointer is its MTLBuffer, and not an address.
+id<MTLBuffer> buffer_of(const at::Tensor& tensor) {
+  TORCH_INTERNAL_ASSERT(tensor.is_mps() && tensor.numel() > 0);
+  return (id<MTLBuffer>)const_cast<void*>(tensor.storage().data());
+}
+
+BoundBuffer look_up(const Binding& binding, const Launch& launch, const Operands& operands) {
+  // The encoder is shared and bindings persist, so an unused slot is bound too: to the start of the first buffer,
+  // which is aligned for any type.
+  if (binding.operand == Operand::none) {
+    return {buffer_of(operands[launch.bindings.front().operand]), 0, NSUInteger(binding.slot)};
+  }
+  const at::Tensor& tensor = operands[binding.operand];
+  const int64_t offset = tensor.storage_offset() * tensor.element_size() + binding.byte_offset;
+  return {buffer_of(tensor), NSUInteger(offset), NSUInteger(binding.slot)};
+}
+
+// The encoder is PyTorch's: it is fetched on the queue for each dispatch, never kept and never ended. It is serial, so
+// one dispatch sees the last one's writes.
+void encode(at::mps::MPSStream* stream, const Dispatch& dispatch) {
+  const Launch& launch = *dispatch.launch;
+  id<MTLComputeCommandEncoder> encoder = stream->commandEncoder();
+  [encoder setComputePipelineState:dispatch.pipeline];
+  [encoder setBytes:launch.param_bytes().data() length:launch.param_bytes().size() atIndex:FM_SLOT_PARAMS];
+  for (const BoundBuffer& bound : dispatch.buffers)
+    [encoder setBuffer:bound.buffer offset:bound.offset atIndex:bound.slot];
+  [encoder dispatchThreadgroups:MTLSizeMake(launch.grid.x, launch.grid.y, launch.grid.z)
+          threadsPerThreadgroup:MTLSizeMake(launch.variant.library.threads, 1, 1)];
+}
+
+class MetalGpu final : public Gpu {
+ public:
+  Target target(at::Device) override {
+    static const int cores = int(at::mps::MPSDevice::getInstance()->getCoreCount());
+    return {apple_profile(), cores > 0 ? cores : kCoresOfSmallestGpu};
+  }
+
+  void run(const Plan& plan, const Operands& operands, at::Device) override {
+    at::mps::MPSStream* stream = at::mps::getCurrentMPSStream();  // per thread, so never cached
+    c10::SmallVector<Dispatch, 2> dispatches;
+    for (const Launch& launch : plan.launches) {
+      Dispatch dispatch{&launch, pipeline_for(stream->device(), launch.variant), {}};
+      for (const Binding& binding : launch.bindings) dispatch.buffers.push_back(look_up(binding, launch, operands));
+      dispatches.push_back(std::move(dispatch));
+    }
+    const auto* queued = &dispatches;  // a block would copy the vector itself
+    at::mps::dispatch_sync_with_rethrow(stream->queue(), ^{
+      @autoreleasepool {  // Python's threads have no pool of their own
+        for (const Dispatch& dispatch : *queued) encode(stream, dispatch);
+      }
+    });
+  }
+};
+
+[[maybe_unused]] const bool registered = register_gpu(at::kMPS, new MetalGpu);
+
+}  // namespace
+}  // namespace fm::metal

@@ -1,0 +1,174 @@
+"""Compiles the extension against the running PyTorch. `setup.py` and the first import both come here.
+
+`setup.py` loads this file on its own, so it imports nothing from the package.
+"""
+
+import fcntl
+import hashlib
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+_PACKAGE = Path(__file__).resolve().parent
+_TORCH = Path(torch.__file__).resolve().parent
+_NATIVE_SUFFIXES = {".h", ".cpp", ".mm", ".metal"}
+
+# An installed package holds its sources, and a checkout has them beside it.
+SOURCES = _PACKAGE / "mps_ops" if (_PACKAGE / "mps_ops").is_dir() else _PACKAGE.parent / "mps_ops"
+
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_VECTOR_FLAGS = {
+    "AVX2": (*_AVX2, "-DCPU_CAPABILITY=AVX2", "-DCPU_CAPABILITY_AVX2"),
+    "AVX512": (
+        *_AVX2,
+        *("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
+        *("-DCPU_CAPABILITY=AVX512", "-DCPU_CAPABILITY_AVX512"),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The folders to compile, each with its own flags, and the link flags. Paths into PyTorch are added later."""
+
+    folders: dict[str, tuple[str, ...]]
+    link: tuple[str, ...]
+
+
+def recipe(system: str = sys.platform) -> Recipe:
+    common: tuple[str, ...] = ("-std=c++20", "-O2", "-fPIC", "-DNDEBUG", "-Wall", "-Wextra")
+    if os.environ.get("FM_ATTN_WERROR") == "1":
+        common += ("-Werror",)
+    vector = _VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())
+    # Without OpenMP, at::parallel_for is silently serial. The runtime must be PyTorch's own copy.
+    if system == "darwin":
+        target = ("-arch", "arm64", "-mmacosx-version-min=14.0")
+        common += target
+        return Recipe(
+            {"host": common, "cpu": (*common, "-O3", "-Xpreprocessor", "-fopenmp"), "metal": common},
+            (*target, "-bundle", "-lomp", "-framework", "Metal", "-framework", "Foundation"),
+        )
+    if system == "linux":
+        return Recipe(
+            {"host": common, "cpu": (*common, "-O3", "-fopenmp", *vector), "cuda": common},
+            ("-shared", "-fopenmp", "-ldl"),
+        )
+    raise ImportError(f"torch_fm_attn runs on macOS and Linux, not on {system}")
+
+
+def cache_directory() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_fm_attn"
+    return Path(os.environ.get("FM_ATTN_CACHE") or default).resolve()
+
+
+def _source_files() -> dict[str, str]:
+    paths = sorted(path for path in SOURCES.glob("*/*") if path.suffix in _NATIVE_SUFFIXES)
+    return {path.relative_to(SOURCES).as_posix(): path.read_text(encoding="utf-8") for path in paths}
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _toolchain_key() -> str:
+    return _digest(str(torch.__version__), torch.version.git_version, sys.platform, platform.machine(), recipe())
+
+
+def library_name() -> str:
+    """Differs whenever the sources, PyTorch, the platform or the CPU's vector instructions do."""
+    return f"fm_attn_{_digest(_toolchain_key(), _source_files(), Path(__file__).read_bytes())}.so"
+
+
+def flatten(path: str, files: dict[str, str], seen: set[str]) -> str:
+    """Inlines each quoted include once, since Metal's run-time compiler cannot open files.
+
+    The preprocessor's conditions are not evaluated, so a header's first include must not be under one.
+    """
+    if path in seen:
+        return ""
+    seen.add(path)
+    folder, name = path.split("/")
+    lines = [f'#line 1 "{name}"']
+    for number, line in enumerate(files[path].splitlines(), start=1):
+        if included := re.fullmatch(r'#include "(.+)"', line):
+            lines += [flatten(f"{folder}/{included[1]}", files, seen), f'#line {number + 1} "{name}"']
+        else:
+            lines.append("" if line == "#pragma once" else line)
+    return "\n".join(lines)
+
+
+def _embedded_sources(files: dict[str, str]) -> str:
+    """Defines `embedded_source`, which gives the back ends what they compile at run time."""
+    lookups = "".join(
+        f'  if (path == "{path}") return R"source({flatten(path, files, set())}\n)source";\n'
+        for path in files
+        if path.endswith(".metal") or path.startswith("cuda/device_")
+    )
+    signature = "const char* fm::embedded_source(std::string_view path)"
+    return f'#include "host/variant.h"\n{signature} {{\n{lookups}  return nullptr;\n}}\n'
+
+
+def _ninja_file(files: dict[str, str]) -> str:
+    def words(*arguments: str) -> str:
+        return shlex.join(arguments).replace("$", "$$")
+
+    steps = recipe()
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if shutil.which(compiler[0]) is None:
+        remedy = "run `xcode-select --install`" if sys.platform == "darwin" else "install g++"
+        raise ImportError(f"torch_fm_attn needs a C++ compiler, and found no `{compiler[0]}`: {remedy}")
+    includes = ("-I.", "-isystem", str(_TORCH / "include"))
+    libraries = (f"-L{_TORCH / 'lib'}", f"-Wl,-rpath,{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10")
+    units = [path for path in files if path.endswith((".cpp", ".mm")) and path.split("/")[0] in steps.folders]
+    lines = [
+        f"rule compile\n  command = {words(*compiler, *includes)} $flags -MMD -MF $out.d -c $in -o $out",
+        "  depfile = $out.d\n  deps = gcc",
+        f"rule link\n  command = {words(*compiler)} $in {words(*libraries, *steps.link)} -o $out",
+        *(f"build {unit}.o: compile {unit}\n  flags = {words(*steps.folders[unit.split('/')[0]])}" for unit in units),
+        f"build extension.so: link {' '.join(f'{unit}.o' for unit in units)}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _run_ninja(directory: Path) -> None:
+    import ninja  # Its program is not on PATH unless the environment is activated.
+
+    jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
+    command = [str(Path(ninja.BIN_DIR) / "ninja"), "-j", jobs]
+    result = subprocess.run(command, cwd=directory, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode != 0:
+        raise ImportError(f"torch_fm_attn could not compile its extension:\n{result.stdout}{result.stderr}")
+
+
+def build() -> Path:
+    """Returns the cached library, compiling it first if need be."""
+    library = cache_directory() / library_name()
+    if library.exists():
+        return library
+    directory = cache_directory() / "objects" / _digest(_toolchain_key(), str(SOURCES))
+    directory.mkdir(parents=True, exist_ok=True)
+    # The system releases this lock when its holder dies, so an interrupted build blocks nobody.
+    with open(directory / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if library.exists():
+            return library
+        print(f"torch_fm_attn: compiling for torch {torch.__version__}; this happens once", file=sys.stderr)
+        files = _source_files()
+        files["host/embedded_sources.cpp"] = _embedded_sources(files)
+        # Ninja goes by time stamps, so it works on copies that are rewritten only when their content changes.
+        for path, text in {**files, "build.ninja": _ninja_file(files)}.items():
+            copy = directory / path
+            if not copy.exists() or copy.read_text(encoding="utf-8") != text:
+                copy.parent.mkdir(exist_ok=True)
+                copy.write_text(text, encoding="utf-8")
+        _run_ninja(directory)
+        os.replace(directory / "extension.so", library)
+    return library

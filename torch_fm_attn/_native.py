@@ -1,0 +1,14 @@
+"""Loads the extension: the one built at install time if it fits this PyTorch and machine, or else a cached build."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from . import _build
+
+_installed = Path(__file__).with_name(_build.library_name())
+library_path: Path = _installed if _installed.exists() else _build.build()
+torch.ops.load_library(str(library_path))
+if sys.platform == "linux":
+    torch.ops.fm_attn_internal.set_cuda_cache(str(_build.cache_directory() / "cuda"))

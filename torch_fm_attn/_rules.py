@@ -1,0 +1,80 @@
+"""The ops' fake implementations and autograd rules."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _native  # noqa: F401
+
+
+@torch.library.register_fake("fm_attn::attention")
+def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object) -> tuple[Tensor, Tensor, Tensor]:
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        if tensor.dim() != 4:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, but it must have 4 dimensions")
+    batch, heads, tokens, _ = q.shape
+    dim = v.shape[3]
+    if 0 < q.stride(1) < q.stride(2):
+        out = q.new_empty_strided((batch, heads, tokens, dim), (tokens * heads * dim, dim, heads * dim, 1))
+    else:
+        out = q.new_empty((batch, heads, tokens, dim))
+    row_max = q.new_empty((batch, heads, tokens), dtype=torch.float32)
+    return out, row_max, torch.empty_like(row_max)
+
+
+def _writes_in_place(*arguments: object, **named_arguments: object) -> None:
+    """These ops return nothing, so there is no shape to compute."""
+
+
+for _name in ("cache_append", "kv_append", "flash_decode", "flash_decode_reduce", "flash_prefill"):
+    torch.library.register_fake(f"fm_attn::{_name}", _writes_in_place)
+
+
+# The refusal is an op because torch.compile traces a backward along with its forward: raising in the rule itself would
+# stop a forward that nobody differentiates.
+@torch.library.custom_op("fm_attn_internal::refuse_gradient", mutates_args=())
+def _refuse_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    raise NotImplementedError("torch_fm_attn has no backward pass: it computes attention for inference only")
+
+
+@_refuse_gradient.register_fake
+def _(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return gradient.new_empty(shape, dtype=dtype)
+
+
+def _remember(ctx: Any, inputs: tuple[Tensor, ...]) -> None:
+    ctx.layouts = [(list(tensor.shape), tensor.dtype) for tensor in inputs]
+
+
+def _refusals(ctx: Any, gradient: Tensor) -> list[Tensor]:
+    return [_refuse_gradient(gradient, shape, dtype) for shape, dtype in ctx.layouts]
+
+
+def _attention_setup(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    _remember(ctx, inputs[:3])
+
+
+def _attention_backward(ctx: Any, d_out: Tensor, *d_statistics: Tensor) -> tuple[Tensor | None, ...]:
+    return (*_refusals(ctx, d_out), *[None] * (len(ctx.needs_input_grad) - 3))
+
+
+torch.library.register_autograd("fm_attn::attention", _attention_backward, setup_context=_attention_setup)
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
+        _remember(ctx, inputs)
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return (None, *_refusals(ctx, gradient))
+
+
+def depending_on(result: Tensor, *inputs: Tensor) -> Tensor:
+    """Makes `backward()` raise through a result that was written in place, where it would silently skip the inputs."""
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+        return _NoGradient.apply(result, *inputs)  # type: ignore[no-any-return]
+    return result
