@@ -1,0 +1,106 @@
+// The two ways to lay a panel's queries and output across vector lanes. Both offer the same verbs to the main loop.
+#pragma once
+
+#include "cpu/softmax.h"
+
+namespace fm::cpu {
+
+struct HeadSizes {
+  int key;
+  int value;
+};
+
+// Up to kPanelRows query rows of one key/value head, and their running results.
+struct Panel {
+  Softmax softmax;
+  Span rows;
+  Span tokens;
+  float* queries;  // kPanelRows x D, arranged by the layout
+  float* output;   // kPanelRows x Dv, likewise; not normalised
+};
+
+// For few rows, where memory is the limit. Queries and output are [row, dim], and K and V are read in place.
+// Both head sizes must be whole vectors.
+struct DimsInLanes {
+  static constexpr int kBlockKeys = 32;
+
+  static int staging_floats(int /*dim*/) { return 0; }
+
+  // A block of K or V, in the form that `score` and `accumulate` read.
+  template <typename T>
+  static Streamed<T> fetch(Rows<T> rows, Span block, int dim, float* /*staging*/) {
+    return {rows.from(block.begin), dim};
+  }
+
+  // Takes the panel's queries as [row, D], and clears its output.
+  static void start(Panel& panel, const float* queries, HeadSizes dims) {
+    std::copy_n(queries, panel.rows.size() * dims.key, panel.queries);
+    std::fill_n(panel.output, panel.rows.size() * dims.value, 0.0f);
+  }
+
+  template <typename T>
+  static void score(const Panel& panel, Streamed<T> keys, int dim, float scale, Scores scores) {
+    multiply_transposed(Rows<float>{panel.queries, dim}, keys, scores.rows, dim, scores.keys.size(),
+                        [=](int row, int key, float dot) { *scores.at(key, row) = dot * scale; });
+  }
+
+  // Shrinks the output to match the last fold, and adds the weighted values.
+  template <typename T>
+  static void accumulate(Panel& panel, Scores weights, Streamed<T> values, int dim) {
+    multiply(Scalars{weights.first, 1, kPanelRows}, values, weights.rows, weights.keys.size(), dim / kLanes,
+             [dim, output = panel.output, shrink = panel.softmax.shrink](int row, int d, Floats sum) {
+               float* place = output + row * dim + d;
+               fmadd(floats_at(place), Floats(shrink[row]), sum).store(place);
+             });
+  }
+
+  // The panel's output as [row, Dv].
+  static float* output_rows(Panel& panel, int /*dim*/, float* /*spare*/) { return panel.output; }
+};
+
+// For many rows, where arithmetic is the limit. Queries and output are [dim, row], and K and V supply single
+// elements, so neither is ever transposed and any head size works.
+struct RowsInLanes {
+  static constexpr int kBlockKeys = 128;
+
+  static int staging_floats(int dim) { return kBlockKeys * staged_stride(dim); }
+
+  // One float32 copy serves every panel of the tile.
+  template <typename T>
+  static Rows<float> fetch(Rows<T> rows, Span block, int dim, float* staging) {
+    const int stride = staged_stride(dim);
+    for (int key = 0; key < block.size(); ++key) widen(rows[block.begin + key], staging + key * stride, dim);
+    return {staging, stride};
+  }
+
+  static void start(Panel& panel, const float* queries, HeadSizes dims) {
+    if (panel.rows.size() < kPanelRows) std::fill_n(panel.queries, kPanelRows * dims.key, 0.0f);
+    transpose(queries, dims.key, panel.queries, kPanelRows, panel.rows.size(), dims.key);
+    std::fill_n(panel.output, kPanelRows * dims.value, 0.0f);
+  }
+
+  static void score(const Panel& panel, Rows<float> keys, int dim, float scale, Scores scores) {
+    multiply(Scalars{keys.first, keys.stride, 1}, Rows<float>{panel.queries, kPanelRows}, scores.keys.size(), dim,
+             scores.vectors(),
+             [=](int key, int row, Floats dots) { (dots * Floats(scale)).store(scores.at(key, row)); });
+  }
+
+  static void accumulate(Panel& panel, Scores weights, Rows<float> values, int dim) {
+    multiply(Scalars{values.first, 1, values.stride}, Rows<float>{weights.first, kPanelRows}, dim, weights.keys.size(),
+             weights.vectors(), [output = panel.output, shrink = panel.softmax.shrink](int d, int row, Floats sum) {
+               float* place = output + d * kPanelRows + row;
+               fmadd(floats_at(place), floats_at(shrink + row), sum).store(place);
+             });
+  }
+
+  static float* output_rows(Panel& panel, int dim, float* spare) {
+    transpose(panel.output, kPanelRows, spare, dim, dim, panel.rows.size());
+    return spare;
+  }
+
+ private:
+  // An odd number of cache lines, so that a column of V spreads over every set of the cache.
+  static int staged_stride(int dim) { return (ceil_div(dim, kFloatsPerCacheLine) | 1) * kFloatsPerCacheLine; }
+};
+
+}  // namespace fm::cpu

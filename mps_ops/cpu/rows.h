@@ -1,0 +1,34 @@
+// Views of strided memory.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace fm::cpu {
+
+// Rows whose own elements are adjacent.
+template <typename T>
+struct Rows {
+  const T* first;
+  int64_t stride;
+
+  const T* operator[](int64_t row) const { return first + row * stride; }
+  Rows from(int64_t row) const { return {(*this)[row], stride}; }
+};
+
+// A [batch, head, token, dim] tensor.
+template <typename T>
+class Heads {
+ public:
+  explicit Heads(const at::Tensor& tensor)
+      : data_(static_cast<const T*>(tensor.const_data_ptr())), strides_(tensor.strides().data()) {}
+
+  Rows<T> of(int64_t batch, int64_t head) const {
+    return {data_ + batch * strides_[0] + head * strides_[1], strides_[2]};
+  }
+
+ private:
+  const T* data_;
+  const int64_t* strides_;
+};
+
+}  // namespace fm::cpu

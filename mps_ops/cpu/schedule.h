@@ -1,0 +1,132 @@
+// Cuts a call into tasks. Whatever decides the order of a row's additions (the layout, the panels and the splits)
+// ignores the thread count, so that the results do too.
+#pragma once
+
+#include "cpu/layout.h"
+#include "cpu/length.h"
+
+namespace fm::cpu {
+
+// The query rows of one key/value head are numbered token by token, so that a run of them spans few positions and has
+// a short causal edge.
+struct Shape {
+  int64_t batch;
+  int64_t kv_heads;
+  int group;
+  int tokens;
+  HeadSizes dims;
+
+  explicit Shape(const AttentionCall& call)
+      : batch(call.q.size(0)),
+        kv_heads(call.k.size(1)),
+        group(int(call.q.size(1) / kv_heads)),
+        tokens(int(call.q.size(2))),
+        dims{int(call.q.size(3)), int(call.v.size(3))} {}
+
+  int64_t rows_per_kv_head() const { return int64_t(group) * tokens; }
+};
+
+inline Visibility visibility_of(const AttentionCall& call, const Shape& shape, int64_t batch) {
+  return make_visibility(value_of(call.kv_start, batch), value_of(call.kv_len, batch), call.key_limit, shape.tokens,
+                         call.reach);
+}
+
+struct QueryRow {
+  int64_t batch;
+  int64_t head;
+  int token;
+};
+
+// A tile of query rows, and one split of their keys.
+struct Task {
+  int64_t batch;
+  int64_t kv_head;
+  int64_t first_row;
+  int rows;
+  int group;
+  int split;
+  Visibility visible;
+  Span keys;
+
+  int token_of(int row) const { return int((first_row + row) / group); }
+  Span tokens_of(Span some) const { return {token_of(some.begin), token_of(some.end - 1) + 1}; }
+  QueryRow query(int row) const { return {batch, kv_head * group + (first_row + row) % group, token_of(row)}; }
+};
+
+class Schedule {
+ public:
+  static constexpr int kMostPanels = 16;
+
+  Schedule(const AttentionCall& call, const Shape& shape, int threads) : call_(call), shape_(shape) {
+    const int64_t rows = shape.rows_per_kv_head(), heads = shape.batch * shape.kv_heads;
+    const int dims = shape.dims.key + shape.dims.value, keys = most_keys_of_a_batch_row();
+    has_few_rows_ = rows < kPanelRows && shape.dims.key % kLanes == 0 && shape.dims.value % kLanes == 0;
+    is_worth_threads_ = double(heads) * double(rows) * dims * (keys + 1) >= kProductsWorthThreads;
+
+    const int64_t panels = ceil_div<int64_t>(rows, kPanelRows);
+    int64_t tiles = ceil_div<int64_t>(panels, std::clamp(kTileFloats / (dims * kPanelRows), 1, kMostPanels));
+    splits_ = call.fixed_splits ? call.fixed_splits->count : splits_for(heads * tiles, keys);
+    if (is_worth_threads_) tiles = most(tiles, ceil_div<int64_t>(kTasksPerThread * (threads - 1), heads * splits_));
+    tile_rows_ = int(ceil_div(panels, tiles)) * kPanelRows;
+    tiles_ = ceil_div<int64_t>(rows, tile_rows_);
+  }
+
+  bool has_few_rows() const { return has_few_rows_; }
+  bool is_worth_threads() const { return is_worth_threads_; }
+  int tile_rows() const { return tile_rows_; }
+  int splits() const { return splits_; }
+  int64_t tasks() const { return shape_.batch * shape_.kv_heads * splits_ * tiles_; }
+
+  // Neighbouring tasks share their keys. The last rows see the most of them, so they go first, and threads that take
+  // tasks in order finish together.
+  Task task(int64_t index) const {
+    const int64_t first_row = (tiles_ - 1 - index % tiles_) * tile_rows_;
+    const int rows = int(least<int64_t>(tile_rows_, shape_.rows_per_kv_head() - first_row));
+    const int split = int(index / tiles_ % splits_);
+    const int64_t head = index / tiles_ / splits_, batch = head / shape_.kv_heads;
+    const Visibility visible = visibility_of(call_, shape_, batch);
+    const Span keys = keys_of_all_tokens(visible);
+    const int length =
+        call_.fixed_splits ? call_.fixed_splits->length : even_split_length(keys.size(), splits_, kSplitGranule);
+    return {batch,   head % shape_.kv_heads,       first_row, rows, shape_.group, split,
+            visible, split_of(keys, split, length)};
+  }
+
+ private:
+  // The thresholds were timed on an AMD Zen 3 with AVX2.
+  // A tile's queries and output stay in the level 2 cache, and a taller tile fetches K and V less often.
+  static constexpr int kTileFloats = 96 << 10;
+  // Fewer multiplications than this take less time than the threads need to meet.
+  static constexpr int kProductsWorthThreads = 1 << 17;
+  // Keys are split until there are this many tasks, but each split must repay its own start and merge.
+  static constexpr int64_t kWantedTasks = 32;
+  static constexpr int kShortestSplitOfFewRows = 256;
+  static constexpr int kShortestSplit = 1024;
+  // Tiles then shrink until each further thread has this many.
+  static constexpr int kTasksPerThread = 4;
+
+  Span keys_of_all_tokens(const Visibility& visible) const { return visible.keys_of_any({0, shape_.tokens}); }
+
+  int most_keys_of_a_batch_row() const {
+    int keys = 0;
+    for (int64_t batch = 0; batch < shape_.batch; ++batch) {
+      keys = most(keys, keys_of_all_tokens(visibility_of(call_, shape_, batch)).size());
+    }
+    return keys;
+  }
+
+  int splits_for(int64_t tiles, int keys) const {
+    const int affordable = most(keys / (has_few_rows_ ? kShortestSplitOfFewRows : kShortestSplit), 1);
+    return least(int(ceil_div(kWantedTasks, tiles)), affordable);
+  }
+
+  const AttentionCall& call_;
+  Shape shape_;
+  bool has_few_rows_;
+  bool is_worth_threads_;
+  int splits_;
+  int tile_rows_;
+  int64_t tiles_;  // for each key/value head
+};
+
+}  // namespace fm::cpu

@@ -1,0 +1,114 @@
+// The main loop: one thread attends a tile of query rows to a split of the keys.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "cpu/partial.h"
+#include "cpu/schedule.h"
+
+namespace fm::cpu {
+
+inline Span overlap(Span a, Span b) { return {most(a.begin, b.begin), least(a.end, b.end)}; }
+
+// Floats that start on a cache line, and are this thread's until it asks again. They are kept between calls, since
+// allocating them would be much of a small call's time.
+inline float* thread_scratch(size_t floats) {
+  struct alignas(64) Line {
+    float floats[kFloatsPerCacheLine];
+  };
+  thread_local std::vector<Line> lines;
+  lines.resize(most(lines.size(), ceil_div<size_t>(floats, kFloatsPerCacheLine)));
+  return reinterpret_cast<float*>(lines.data());
+}
+
+template <typename T, typename Layout>
+class Worker {
+ public:
+  Worker(const AttentionCall& call, HeadSizes dims, int tile_rows)
+      : q_(call.q), k_(call.k), v_(call.v), dims_(dims), scale_(call.scale) {
+    const std::pair<float**, int> buffers[] = {{&scores_, Layout::kBlockKeys * kPanelRows},
+                                               {&queries_, tile_rows * dims.key},
+                                               {&outputs_, tile_rows * dims.value},
+                                               {&spare_, kPanelRows * most(dims.key, dims.value)},
+                                               {&staged_keys_, Layout::staging_floats(dims.key)},
+                                               {&staged_values_, Layout::staging_floats(dims.value)}};
+    size_t floats = 0;
+    for (const auto& [place, size] : buffers) floats += round_up(size, kFloatsPerCacheLine);
+    float* next = thread_scratch(floats);
+    for (const auto& [place, size] : buffers) *place = std::exchange(next, next + round_up(size, kFloatsPerCacheLine));
+    // Lanes without a row are still computed on, and leftover subnormals there would be slow.
+    std::fill_n(scores_, Layout::kBlockKeys * kPanelRows, 0.0f);
+  }
+
+  // Calls `emit(QueryRow, Partial)` for each row of the task.
+  template <typename Emit>
+  void run(const Task& task, const Emit& emit) {
+    const int panels = ceil_div(task.rows, kPanelRows);
+    for (int index = 0; index < panels; ++index) start(task, index);
+
+    const Rows<T> k = k_.of(task.batch, task.kv_head), v = v_.of(task.batch, task.kv_head);
+    const Span wanted = overlap(task.keys, task.visible.keys_of_any(task.tokens_of({0, task.rows})));
+    for (Span block = block_at(wanted.begin, wanted); block.size() > 0; block = block_at(block.end, wanted)) {
+      const auto keys = Layout::fetch(k, block, dims_.key, staged_keys_);
+      const auto values = Layout::fetch(v, block, dims_.value, staged_values_);
+
+      for (int index = 0; index < panels; ++index) {
+        Panel& panel = panels_[index];
+        const Span seen = overlap(block, task.visible.keys_of_any(panel.tokens));
+        if (seen.size() == 0) continue;
+
+        const Scores scores{scores_, seen, panel.rows.size()};
+        Layout::score(panel, keys.from(seen.begin - block.begin), dims_.key, scale_, scores);
+        if (!task.visible.keys_of_all(panel.tokens).covers(seen)) hide_unseen(task, panel, scores);
+        panel.softmax.fold(scores);
+        Layout::accumulate(panel, scores, values.from(seen.begin - block.begin), dims_.value);
+      }
+    }
+
+    for (int index = 0; index < panels; ++index) finish(task, panels_[index], emit);
+  }
+
+ private:
+  // Blocks end on multiples of their size, so that a row meets the same ones in a tile of any height.
+  static Span block_at(int key, Span keys) { return {key, least(round_up(key + 1, Layout::kBlockKeys), keys.end)}; }
+
+  void start(const Task& task, int index) {
+    Panel& panel = panels_[index];
+    panel.rows = {index * kPanelRows, least((index + 1) * kPanelRows, task.rows)};
+    panel.tokens = task.tokens_of(panel.rows);
+    panel.queries = queries_ + panel.rows.begin * dims_.key;
+    panel.output = outputs_ + panel.rows.begin * dims_.value;
+    panel.softmax.clear();
+    for (int row = 0; row < panel.rows.size(); ++row) {
+      const QueryRow query = task.query(panel.rows.begin + row);
+      widen(q_.of(query.batch, query.head)[query.token], spare_ + row * dims_.key, dims_.key);
+    }
+    Layout::start(panel, spare_, dims_);
+  }
+
+  static void hide_unseen(const Task& task, const Panel& panel, Scores scores) {
+    for (int row = 0; row < scores.rows; ++row) {
+      scores.hide_outside(task.visible.keys_of(task.token_of(panel.rows.begin + row)), row);
+    }
+  }
+
+  template <typename Emit>
+  void finish(const Task& task, Panel& panel, const Emit& emit) {
+    float* const output = Layout::output_rows(panel, dims_.value, spare_);
+    for (int row = 0; row < panel.rows.size(); ++row) {
+      Partial partial{panel.softmax.max[row], panel.softmax.sum[row], output + row * dims_.value};
+      if (!task.visible.valid || std::isnan(partial.sum)) partial.spoil(dims_.value);
+      emit(task.query(panel.rows.begin + row), partial);
+    }
+  }
+
+  Heads<T> q_, k_, v_;
+  HeadSizes dims_;
+  float scale_;
+  float *scores_, *queries_, *outputs_, *staged_keys_, *staged_values_;
+  float* spare_;  // one panel's queries or output, as [row, dim]
+  Panel panels_[Schedule::kMostPanels];
+};
+
+}  // namespace fm::cpu

@@ -1,0 +1,107 @@
+"""What is particular to the CPU back end: the edges of its panels, tiles, blocks and splits, and its threads."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import DTYPES, check_attention, make_inputs, same_bits, uniform
+
+import torch_fm_attn as fa
+
+# Query rows per key/value head. A panel has 16 with NEON, 24 with AVX2 and 64 with AVX-512. Fewer than that take the
+# layout for few rows.
+FEW_ROWS, MANY_ROWS = 5, 70
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_row_count_up_to_a_panel_and_beyond(dtype):
+    for rows in [*range(1, 34), 47, 48, 49, 63, 64, 65]:
+        q, k, v = make_inputs((2, 2, 32), rows, 70, dtype=dtype, value_dim=64, peaked=True)
+        check_attention("cpu", q, k, v, causal=True)
+
+
+@pytest.mark.parametrize("rows", [FEW_ROWS, MANY_ROWS])
+def test_keys_that_start_and_end_around_a_block_edge(rows):
+    ends = torch.tensor([1, 2, 3, 31, 32, 33, 127, 128, 129, 257, 257, 257, 257, 257, 257])
+    starts = torch.tensor([0, 0, 0, 0, 0, 0, 0, 0, 0, 31, 32, 33, 127, 128, 129])
+    q, k, v = make_inputs((1, 1, 96), rows, 260, batch=len(ends), value_dim=160, peaked=True)
+    for row, (start, end) in enumerate(zip(starts, ends, strict=True)):
+        for tensor in (k, v):
+            tensor[row, :, :start] = tensor[row, :, end:] = math.nan
+    for causal in (False, True):
+        check_attention("cpu", q, k, v, causal=causal, kv_len=ends, kv_start=starts)
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys"), [(FEW_ROWS, 511), (FEW_ROWS, 512), (FEW_ROWS, 2600), (MANY_ROWS, 2047), (MANY_ROWS, 2048)]
+)
+def test_both_sides_of_the_first_split_with_short_and_empty_batch_rows(rows, keys):
+    q, k, v = make_inputs((1, 1, 32), rows, keys, batch=3, peaked=True)
+    check_attention("cpu", q, k, v, causal=True, kv_len=torch.tensor([keys, 3, 0]))
+
+
+@pytest.mark.parametrize("tokens", [64, 65, 129])
+def test_a_query_group_that_straddles_panels_and_tiles(set_threads, tokens):
+    set_threads(1)  # so that tiles keep their full height, 192 rows at this head size
+    check_attention("cpu", *make_inputs((3, 1, 256), tokens, 140, peaked=True), causal=True)
+    check_attention("cpu", *make_inputs((7, 1, 256), tokens, 140, peaked=True), causal=True)
+
+
+@pytest.mark.parametrize(("tokens", "keys"), [(1, 3000), (20, 2100), (300, 300)])
+def test_the_thread_count_changes_no_bit(set_threads, tokens, keys):
+    q, k, v = make_inputs((5, 1, 64), tokens, keys)
+    results = []
+    for threads in (1, 2, 7):
+        set_threads(threads)
+        results.append(fa.attention(q, k, v, causal=True, kv_start=torch.tensor([0, 37]), return_lse=True))
+    for out, lse in results[1:]:
+        assert same_bits(out, results[0][0])
+        assert same_bits(lse, results[0][1])
+
+
+def test_calls_from_several_threads_share_no_scratch():
+    inputs = [make_inputs((4, 2, 64), tokens, 600) for tokens in (1, 3, 40, 90)]
+    alone = [fa.attention(*tensors, causal=True) for tensors in inputs]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda tensors: fa.attention(*tensors, causal=True), inputs * 5))
+    assert all(same_bits(out, expected) for out, expected in zip(together, alone * 5, strict=True))
+
+
+@pytest.mark.parametrize("rows", [FEW_ROWS, MANY_ROWS])
+def test_nan_left_in_scratch_does_not_reach_the_next_call(set_threads, rows):
+    set_threads(1)
+    q, k, v = make_inputs((1, 1, 32), rows, 40)
+    before = fa.attention(q, k, v, causal=True)
+    assert fa.attention(*(tensor * math.nan for tensor in make_inputs((1, 1, 64), 200, 200))).isnan().all()
+    assert same_bits(fa.attention(q, k, v, causal=True), before)
+
+
+def test_the_exponential_is_accurate_over_its_whole_range():
+    # Scores of 0 and x, with values of 0 and 1, leave exp(x) in the unnormalised output.
+    x = torch.cat([torch.linspace(-87, 0, 20001), torch.tensor([-88, -200, -1e30])])
+    q, k, v = torch.zeros(len(x), 32), torch.zeros(1, 2, 32), torch.zeros(1, 2, 32)
+    q[:, 0], k[0, 1, 0], v[0, 1, 0] = x, 1, 1
+    weights = fa.ops.flash_decode(q, k, v, 2, 1, 2, scale=1.0)[2][:, 0, 0].double()
+    # A processor without fused multiply-add also rounds the multiple of ln 2, by up to half an ulp of x.
+    exact, eps = x[:-3].double().exp(), torch.finfo(torch.float32).eps
+    assert ((weights[:-3] - exact).abs() <= (2 + x[:-3].abs() / 2) * eps * exact).all()
+    assert weights[-4:].tolist() == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_append_large_enough_for_several_threads(set_threads, dtype):
+    set_threads(3)
+    k_new, v_new = uniform(2, 900, 4, 128, dtype=dtype)
+    k_cache, v_cache = torch.zeros(2, 4, 1000, 128, dtype=dtype)
+    fa.ops.kv_append(k_new, v_new, k_cache, v_cache, torch.tensor(2**63 - 1))
+    for cache, new in ((k_cache, k_new), (v_cache, v_new)):
+        expected = torch.cat([new, new.new_zeros(100, 4, 128)]).roll((2**63 - 1) % 1000, dims=0)
+        assert torch.equal(cache, expected.transpose(0, 1))
