@@ -47,13 +47,10 @@ def _load_stand_in() -> None:
     stand_in.library()
 
 
-def _add_mps_bindings(torch: ModuleType) -> None:
-    """Supplies what only a macOS build of torch._C has."""
-    from . import stand_in
+def _complete_torch(_: ModuleType) -> None:
+    from . import macos_torch
 
-    torch._C._has_mps = True
-    torch._C._mps_get_name = lambda: stand_in.library().simulator_gpu_name().decode()
-    torch._C._mps_get_core_count = lambda: stand_in.library().simulator_gpu_cores()
+    macos_torch.add_to_torch()
 
 
 def _load_metal_back_end(native: ModuleType) -> None:
@@ -67,4 +64,4 @@ def _load_metal_back_end(native: ModuleType) -> None:
 
 
 _BEFORE_IMPORT = {"torch._C": _load_stand_in}
-_AFTER_IMPORT = {"torch": _add_mps_bindings, "torch_fm_attn._native": _load_metal_back_end}
+_AFTER_IMPORT = {"torch": _complete_torch, "torch_fm_attn._native": _load_metal_back_end}

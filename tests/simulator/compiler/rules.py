@@ -112,8 +112,9 @@ MEANING_RULES = (
     # `thread` expands to nothing, so in `thread T&` clang would let T bring an address space along.
     Rule(
         "a thread pointer or reference cannot change address space through a deduced type",
-        f"""varDecl({_OURS}, hasType(hasCanonicalType(
-            qualType(anyOf(pointerType(), referenceType())).bind("type"))))""",
+        f"""varDecl({_OURS}, hasType(qualType(
+            anyOf(hasCanonicalType(pointerType()), hasCanonicalType(referenceType())),
+            hasCanonicalType(qualType().bind("type")))))""",
         _deduced_another_space,
     ),
     Rule(

@@ -10,7 +10,7 @@
 namespace simulator {
 namespace {
 
-// One device with one stream. Work on it is ordered already, so its events need to do nothing.
+// One device with one stream. Its work is ordered already, so an event only has to wait for all of it.
 struct MpsGuard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return c10::kMPS; }
   c10::DeviceIndex deviceCount() const noexcept override { return 1; }
@@ -26,6 +26,11 @@ struct MpsGuard final : c10::impl::DeviceGuardImplInterface {
   void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
   void block(void*, const c10::Stream&) const override {}
 
+  bool queryEvent(void*) const override {
+    synchronize();
+    return true;
+  }
+  void synchronizeEvent(void*) const override { synchronize(); }
   void synchronizeDevice(c10::DeviceIndex) const override { synchronize(); }
   void synchronizeStream(const c10::Stream&) const override { synchronize(); }
 };
