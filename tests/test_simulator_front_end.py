@@ -71,6 +71,7 @@ ILLEGAL_DECLARATIONS = [
     ("template <typename T> void f(thread T* p) {} void g(const device float* p) { f(p); }", CHANGES_SPACE),
     ("template <typename T> void f(const thread T& p) {} void g(constant Pair& p) { f(p); }", CHANGES_SPACE),
     ("thread float& f(thread simdgroup_float8x8& m) { return m.thread_elements()[0]; }", "has no address"),
+    ("void f(thread float& x) {} void g(float2 v) { f(v.x); }", "has no address"),
     ("void f(uint i [[thread_position_in_grd]]) {}", "unknown or misplaced attribute"),
 ]
 
@@ -89,6 +90,7 @@ struct Rows {
 template <typename T> void clear(threadgroup T* p) { *p = T(0); }
 template <typename T> T twice(const thread T& x) { return x + x; }
 template <typename Pointer> float first(Pointer p) { return p[0]; }
+template <typename T> T pick(float2 v, const float2 w) { return T::of(v.x) + twice(w.x); }
 float space(const device float*) { return 1; }
 float space(const threadgroup float*) { return 2; }
 """
@@ -104,7 +106,7 @@ vectors[1][2] += copy.sum();
 float device* thread* indirect = &o;
 float2 two(1.0, 2);
 float4 four = float4(half4(1)) * 2 + float4(two, vectors[0].zw);
-four.xy = twice(two);
+four.xy = twice(two) + twice(two.x);
 simdgroup_float8x8 matrix;
 reinterpret_cast<thread float2&>(matrix.thread_elements()) = two;
 *reinterpret_cast<device float4*>(o) = fma(2.0, four, max(four, 0));

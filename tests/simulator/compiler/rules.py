@@ -138,7 +138,8 @@ MEANING_RULES = (
             hasParent(unaryOperator(hasOperatorName("&"))),
             hasParent(varDecl(hasType({_WRITABLE_REFERENCE}))),
             hasParent(returnStmt(forCallable(functionDecl(returns({_WRITABLE_REFERENCE}))))),
-            hasParent(callExpr(unless(cxxOperatorCallExpr())))))""",
+            allOf(unless(hasType(isConstQualified())),
+                  hasParent(callExpr(callee(functionDecl()), unless(cxxOperatorCallExpr()))))))""",
     ),
 )
 

@@ -1,4 +1,5 @@
 // Tells PyTorch that there is an mps device. PyTorch looks for the hooks once, so this must load before torch._C.
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/MPSHooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -36,6 +37,10 @@ struct MpsGuard final : c10::impl::DeviceGuardImplInterface {
 };
 
 C10_REGISTER_GUARD_IMPL(MPS, MpsGuard)
+
+// PyTorch allows one accelerator per process. Asking for CUDA's hooks now, before a CUDA build has registered its own,
+// settles on the empty ones that a Mac has.
+[[maybe_unused]] const auto& no_cuda = at::detail::getCUDAHooks();
 
 }  // namespace
 }  // namespace simulator
