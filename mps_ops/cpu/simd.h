@@ -1,6 +1,12 @@
 // The vector vocabulary. at::vec lowers it to AVX2, AVX-512, NEON or plain loops.
 #pragma once
 
+// g++ 12 takes the deliberately undefined operands in its own AVX-512 header for mistakes, wherever they are inlined.
+#if defined(CPU_CAPABILITY_AVX512) && __GNUC__ == 12
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
 
