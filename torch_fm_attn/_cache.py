@@ -9,6 +9,7 @@ from ._rules import depending_on
 
 _MAX_TOKENS = 1 << 24
 _FIRST_CAPACITY = 256  # of a growing cache
+_GROWING_IN_GRAPH = "a growing KVCache cannot be compiled, exported or captured: give it a capacity"
 
 
 class _HostLength:
@@ -145,7 +146,10 @@ class KVCache(nn.Module):
         if not (torch.compiler.is_compiling() or (self.length.is_cuda and torch.cuda.is_current_stream_capturing())):
             return False
         if self.capacity is None:
-            raise ValueError("a growing KVCache cannot be compiled, exported or captured: give it a capacity")
+            if torch.compiler.is_dynamo_compiling():
+                # Dynamo answers an exception by running the function eagerly, but not from past a graph break.
+                torch._dynamo.graph_break(msg=_GROWING_IN_GRAPH)
+            raise ValueError(_GROWING_IN_GRAPH)
         self._host_length.in_graph = True
         return True
 

@@ -21,6 +21,23 @@ constexpr int kFunctionDynamicSharedBytes = 8;
 constexpr int kOldestArchitecture = 80;  // the first with bfloat16 and asynchronous copies
 constexpr Grid kLargestGrid = {INT32_MAX, 65535, 65535};
 
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+
+constexpr LaunchAttribute kMayStartEarly = {6, {1}};  // programmatic stream serialization
+constexpr int kEarlyStartArchitecture = 90;
+
+struct LaunchConfig {
+  unsigned grid[3];
+  unsigned threads[3];
+  unsigned shared_bytes;
+  Handle stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
 struct Driver {
   SharedLibrary library{"libcuda.so.1"};
   int (*error_text)(int, const char**) = library["cuGetErrorString"];
@@ -31,8 +48,7 @@ struct Driver {
   int (*load_module)(Handle*, const void*) = library["cuModuleLoadData"];
   int (*get_function)(Handle*, Handle, const char*) = library["cuModuleGetFunction"];
   int (*set_function_attribute)(Handle, int, int) = library["cuFuncSetAttribute"];
-  int (*launch)(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**,
-                void**) = library["cuLaunchKernel"];
+  int (*launch)(const LaunchConfig*, Handle, void**, void**) = library["cuLaunchKernelEx"];
 
   // From PyTorch's stable C interface, which unlike its C++ one needs no CUDA header.
   int (*current_stream)(int32_t, Handle*) = SharedLibrary{"libtorch_cuda.so"}["aoti_torch_get_current_cuda_stream"];
@@ -62,6 +78,7 @@ class Card {
   }
 
   int cores() const { return cores_; }
+  int architecture() const { return architecture_; }
 
   // A thread that has made no CUDA runtime call yet has no context.
   void make_current() const { check(driver().set_context(context_)); }
@@ -92,7 +109,7 @@ class Card {
 };
 
 // The arguments are those of `entry` in device_entry.h. A grid beyond CUDA's limits goes in pieces.
-void enqueue(Handle function, const Launch& launch, const Operands& operands, Handle stream) {
+void enqueue(Handle function, const Launch& launch, const Operands& operands, Handle stream, bool starts_early) {
   std::array<const void*, FM_SLOT_COUNT> slots = {};
   for (const Binding& binding : launch.bindings) {
     if (binding.operand == Operand::none) continue;
@@ -105,9 +122,15 @@ void enqueue(Handle function, const Launch& launch, const Operands& operands, Ha
       for (int64_t x = 0; x < grid.x; x += kLargestGrid.x) {
         unsigned origin[] = {unsigned(x), unsigned(y), unsigned(z)};
         void* arguments[] = {const_cast<char*>(launch.param_bytes().data()), slots.data(), origin};
-        check(driver().launch(function, std::min(grid.x - x, kLargestGrid.x), std::min(grid.y - y, kLargestGrid.y),
-                              std::min(grid.z - z, kLargestGrid.z), library.threads, 1, 1, library.threadgroup_bytes,
-                              stream, arguments, nullptr));
+        const LaunchConfig config = {
+            {unsigned(std::min(grid.x - x, kLargestGrid.x)), unsigned(std::min(grid.y - y, kLargestGrid.y)),
+             unsigned(std::min(grid.z - z, kLargestGrid.z))},
+            {unsigned(library.threads), 1, 1},
+            unsigned(library.threadgroup_bytes),
+            stream,
+            &kMayStartEarly,
+            starts_early};
+        check(driver().launch(&config, function, arguments, nullptr));
       }
     }
   }
@@ -125,7 +148,10 @@ class CudaGpu final : public Gpu {
     for (const Launch& launch : plan.launches) functions.push_back(card.function_for(launch.variant));
     Handle stream = nullptr;
     TORCH_CHECK(driver().current_stream(device.index(), &stream) == 0, "fm_attn: PyTorch gave no stream for ", device);
-    for (size_t nth = 0; nth < functions.size(); ++nth) enqueue(functions[nth], plan.launches[nth], operands, stream);
+    for (size_t nth = 0; nth < functions.size(); ++nth) {
+      const bool starts_early = nth > 0 && card.architecture() >= kEarlyStartArchitecture;
+      enqueue(functions[nth], plan.launches[nth], operands, stream, starts_early);
+    }
   }
 
  private:

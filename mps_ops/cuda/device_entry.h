@@ -29,5 +29,9 @@ struct Slots {
 extern "C" __global__ void __maxnreg__(FM_REGISTERS)
     entry(const __grid_constant__ KernelEntry::Params params, const Slots slots, const uint3 origin) {
   const uint3 group = {origin.x + blockIdx.x, origin.y + blockIdx.y, origin.z + blockIdx.z};
+#if __CUDA_ARCH__ >= 900
+  // A plan's later launch may be started early, to hide its latency. It waits here for the earlier one's writes.
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
   KernelEntry::call<FM_KERNEL>(group, params, slots.at);
 }

@@ -34,14 +34,18 @@ FM_FUNC float applied_weight(const OutputTile& output, int row, float sum) {
   return kRoundsWeights ? output.at[row][kValueBlocks][0] : sum;
 }
 
-// Four matrices of 8 rows by one chunk. Lanes 8i to 8i + 7 give the rows of matrix i.
-template <bool Transposed>
-FM_FUNC uint4 load_matrices(const Chunk* row) {
+// Four matrices of 8 rows by one chunk. They make up square (down, across) of the staged rows, counted in 16 rows and
+// two chunks, and lanes 8i to 8i + 7 say where in it the rows of matrix i are. The lane's part of the address is kept
+// apart from the constant part, or the compiler holds every square's address in a register of its own.
+template <bool Transposed, int Width>
+FM_FUNC uint4 load_matrices(StagedRows<Width> rows, int down, int across, int lane_row, int lane_chunk) {
+  const uint address =
+      shared_address(rows.chunk_at(lane_row, lane_chunk)) + (16 * down * rows.kPitch + 2 * across) * kChunkBytes;
   uint4 words;
 #define FM_LDMATRIX(layout)                                                              \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" layout ".shared.b16 {%0,%1,%2,%3}, [%4];" \
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])          \
-               : "r"(shared_address(row)))
+               : "r"(address))
   if constexpr (Transposed) {
     FM_LDMATRIX(".trans");
   } else {
@@ -89,11 +93,10 @@ FM_FUNC ScoreTile multiply_transposed(StagedKeys queries, StagedKeys keys, uint 
   FM_EACH (inner, StagedKeys::kChunks / 2) {
     uint4 query[kRowBlocks / 2];
     FM_EACH (row, kRowBlocks / 2) {
-      query[row] = load_matrices<false>(queries.chunk_at(16 * row + lane % 16, 2 * inner + lane / 16));
+      query[row] = load_matrices<false>(queries, row, inner, lane % 16, lane / 16);
     }
     FM_EACH (pair, kKeyBlocks / 2) {
-      const uint4 key =
-          load_matrices<false>(keys.chunk_at(16 * pair + lane / 16 * 8 + lane % 8, 2 * inner + lane / 8 % 2));
+      const uint4 key = load_matrices<false>(keys, pair, inner, lane / 16 * 8 + lane % 8, lane / 8 % 2);
       FM_EACH (row, kRowBlocks / 2) {
         FM_EACH (nth, 2) {
           mma(products.at[2 * row][2 * pair + nth], products.at[2 * row + 1][2 * pair + nth], query[row], key[2 * nth],
@@ -128,11 +131,11 @@ FM_FUNC uint4 weights_operand(const ScoreTile& weights, int row, int inner) {
 
 // The right operands for the keys of one mma and two blocks of columns.
 FM_FUNC uint4 values_operands(StagedValues values, int inner, int pair, uint lane) {
-  if (kRoundsWeights) return load_matrices<true>(values.chunk_at(16 * inner + lane % 16, 2 * pair + lane / 16));
+  if (kRoundsWeights) return load_matrices<true>(values, inner, pair, lane % 16, lane / 16);
+  const Element* own = values.element_at(lane % 4 * 2, lane / 4);
   uint4 words;
   FM_EACH (nth, 4) {
-    const Element* value = values.element_at(8 * inner + lane % 4 * 2 + nth % 2, 16 * pair + nth / 2 * 8 + lane / 4);
-    words[nth] = as_type<uint>(float(*value));
+    words[nth] = as_type<uint>(float(own[(8 * inner + nth % 2) * values.kElementPitch + 16 * pair + nth / 2 * 8]));
   }
   return words;
 }

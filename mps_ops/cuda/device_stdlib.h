@@ -62,6 +62,22 @@ constexpr bool is_same_v = false;
 template <typename A>
 constexpr bool is_same_v<A, A> = true;
 
+// CUDA's own type of each size.
+template <int Bytes>
+struct Bits;
+template <>
+struct Bits<4> {
+  uint all;
+};
+template <>
+struct Bits<8> {
+  ulong all;
+};
+template <>
+struct Bits<16> {
+  ::uint4 all;
+};
+
 template <typename T, int Size>
 struct alignas(Size * sizeof(T)) vec {
   T elements[Size];
@@ -69,6 +85,12 @@ struct alignas(Size * sizeof(T)) vec {
   vec() = default;
   METAL_FUNC explicit vec(T all) { FM_UNROLL for (T& element : elements) element = all; }
   METAL_FUNC vec(T first, T second) : elements{first, second} { static_assert(Size == 2); }
+
+  // Left to itself, the compiler would store the elements one by one.
+  vec(const vec&) = default;
+  METAL_FUNC void operator=(const vec& other) {
+    reinterpret_cast<Bits<sizeof(vec)>*>(this)->all = as_type<Bits<sizeof(vec)>>(other).all;
+  }
 
   METAL_FUNC T& operator[](int index) { return elements[index]; }
   METAL_FUNC T operator[](int index) const { return elements[index]; }

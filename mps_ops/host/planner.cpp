@@ -93,7 +93,7 @@ Variant specialise(const Library& library, const AttentionProblem& problem) {
   variant.constant(FM_CONSTANT_KEY_DIM) = problem.key_dim;
   variant.constant(FM_CONSTANT_VALUE_DIM) = problem.value_dim;
   variant.constant(FM_CONSTANT_SCALE_SIGN) = problem.scale_sign;
-  variant.constant(FM_CONSTANT_PAIRED_STORES) = problem.paired_stores;
+  variant.constant(FM_CONSTANT_ALIGNED_OUTPUT) = problem.aligned_output;
   return variant;
 }
 
@@ -118,7 +118,7 @@ void merge_through_scratch(Plan& plan, const AttentionProblem& problem) {
   auto& params = std::get<AttentionParams>(attend.params);
   params.out = {token_stride * whole.tokens * whole.heads, token_stride * whole.tokens, token_stride, 1};
   params.writes_stats = true;
-  attend.variant.constant(FM_CONSTANT_PAIRED_STORES) = true;
+  attend.variant.constant(FM_CONSTANT_ALIGNED_OUTPUT) = true;
   rebind(attend, {FM_SLOT_OUT, Operand::scratch});
   rebind(attend, {FM_SLOT_ROW_MAX, Operand::scratch, max_offset});
   rebind(attend, {FM_SLOT_ROW_SUM, Operand::scratch, sum_offset});
@@ -137,7 +137,8 @@ void merge_through_scratch(Plan& plan, const AttentionProblem& problem) {
 Plan plan_attention(const AttentionProblem& problem, const Target& target) {
   const Profile& profile = target.profile;
   // Returned splits promise float32 throughout, and matrix tiles may round the weights.
-  const bool decodes = problem.returns_splits || query_rows(problem) <= profile.decode_rows;
+  const bool decodes =
+      problem.returns_splits || query_rows(problem) <= profile.decode_rows[problem.element == Type::float32];
   const Tiling& tiling = choose_tiling(decodes ? profile.decode : profile.prefill, problem);
   Library library = decodes ? decode_library(problem, tiling) : prefill_library(problem, tiling, profile.lowering);
   TORCH_CHECK(library.threadgroup_bytes <= profile.threadgroup_bytes, "fm_attn: this tiling takes ",

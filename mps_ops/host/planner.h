@@ -16,7 +16,7 @@ struct AttentionProblem {
   int live_keys;  // a bound on how many keys a query sees
   bool may_split;
   bool returns_splits;     // the caller has set `splits` and `split_length`, and wants each split's state
-  bool paired_stores;      // two adjacent output elements can be written as one
+  bool aligned_output;     // four adjacent output elements can be written as one
   AttentionParams params;  // the planner sets `row_tiles`, and `splits` unless the caller has
 };
 

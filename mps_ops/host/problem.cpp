@@ -66,7 +66,7 @@ AttentionProblem problem_of(const AttentionCall& call, const AttentionResults& r
           .live_keys = live_keys_of(call),
           .may_split = call.may_allocate,
           .returns_splits = call.fixed_splits.has_value(),
-          .paired_stores = is_made_of(results.out, 2 * out_bytes),
+          .aligned_output = is_made_of(results.out, 4 * out_bytes),
           .params = {.q = strides_in(call.q, kChunkBytes),
                      .k = strides_in(call.k, kChunkBytes),
                      .v = strides_in(call.v, kChunkBytes),

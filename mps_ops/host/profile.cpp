@@ -11,7 +11,7 @@ const Profile& apple_profile() {
       .name = "apple",
       .lowering = Lowering::apple,
       .threadgroup_bytes = 32 * 1024,
-      .decode_rows = 8,
+      .decode_rows = {8, 8},
       // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys
       .decode = {
           {2, 256, kAny,           {4, 8, 2, 1, 128, 3.2, 16}},
@@ -37,7 +37,7 @@ const Profile& nvidia_profile() {
       .name = "nvidia",
       .lowering = Lowering::nvidia,
       .threadgroup_bytes = 99 * 1024,
-      .decode_rows = 8,
+      .decode_rows = {4, 8},
       // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys
       .decode = {
           {2, 256,    4,           {4, 8, 4, 4, 128, 2, 64}},
@@ -45,9 +45,11 @@ const Profile& nvidia_profile() {
           {4, 256, kAny,           {8, 4, 4, 8, 255, 2, 32}},
       },
       .prefill = {
-          {2, 256,   16,           {16, 1, 32, 2, 255, 4, 64}},
+          {2, 128,   16,           {16, 1, 64, 2, 255, 4, 64}},
+          {2, 256,   16,           {16, 1, 32, 2, 255, 2, 32}},
           {2, 256,   64,           {16, 4, 64, 2, 255, 2, 128}},
-          {2, 128, kAny,           {32, 4, 64, 2, 255, 2, 256}},
+          {2,  64, kAny,           {32, 4, 64, 2, 255, 2, 256}},
+          {2, 128, kAny,           {32, 4, 32, 2, 255, 2, 256}},
           {2, 256, kAny,           {16, 4, 64, 2, 255, 2, 256}},
           {4, 128, kAny,           {16, 4, 32, 2, 255, 2, 128}},
           {4, 256, kAny,           {16, 4, 16, 2, 255, 2, 128}},

@@ -37,7 +37,7 @@ Profile with_settings(Profile profile, const std::map<std::string, double>& sett
     if (name == "splits") {
       profile.splits = int(value);
     } else if (name == "decode_rows") {
-      profile.decode_rows = int(value);
+      profile.decode_rows.fill(int(value));
     } else {
       for (TilingRule& rule : profile.decode) apply(rule.tiling, name, value);
       for (TilingRule& rule : profile.prefill) apply(rule.tiling, name, value);

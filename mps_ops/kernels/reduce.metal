@@ -59,8 +59,8 @@ FM_FUNC void fold_batch(thread SoftmaxState& state, thread float& value, Splits 
   FM_THREADGROUP_STORAGE(ReduceArea, area);
   const int batch = int(group.z);
   const int head = int(group.y);
-  const int token = int(group.x) / params.column_blocks;
-  const int column = int(group.x) % params.column_blocks * kSimdWidth + int(lane);
+  const int token = int(group.x / uint(params.column_blocks));
+  const int column = (int(group.x) - token * params.column_blocks) * kSimdWidth + int(lane);
   const int row = (batch * params.heads + head) * params.tokens + token;
   const int64_t first_state = int64_t(row) * params.splits;
   const Splits splits = Splits{split_out + first_state * params.value_dim + min(column, params.value_dim - 1),

@@ -13,17 +13,16 @@ struct OutputRow {
   device Output* base;
   int64_t column_stride;
 
-  // `column` is even.
-  FM_FUNC void store_pair(int column, float first, float second) const {
+  // `column` is a multiple of `Count`.
+  template <int Count>
+  FM_FUNC void store(int column, vec<float, Count> values) const {
     if (column >= value_dim) return;
-    if (paired_stores != 0) {
-      vec<Output, 2> pair;
-      pair[0] = Output(first);
-      pair[1] = Output(second);
-      *reinterpret_cast<device vec<Output, 2>*>(base + column) = pair;
+    vec<Output, Count> rounded;
+    FM_EACH (nth, Count) rounded[nth] = Output(values[nth]);
+    if (aligned_output != 0) {
+      *reinterpret_cast<device vec<Output, Count>*>(base + column) = rounded;
     } else {
-      base[column * column_stride] = Output(first);
-      base[(column + 1) * column_stride] = Output(second);
+      FM_EACH (nth, Count) base[(column + nth) * column_stride] = rounded[nth];
     }
   }
 };

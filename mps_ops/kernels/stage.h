@@ -36,7 +36,8 @@ struct Stage {
   template <typename Source>
   FM_FUNC void request(Source source, int first) {
     FM_EACH (turn, kTurns) {
-      if (has_chunk(turn)) transfers[turn].start(destination(turn), source.at(first + row(turn), chunk(turn)));
+      if (!has_chunk(turn)) continue;
+      transfers[turn].start(destination(turn), source.at(first + row(0), row(turn) - row(0), chunk(turn)));
     }
   }
 

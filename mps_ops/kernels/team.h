@@ -46,9 +46,7 @@ struct Seat {
 
 struct Place {
   Seat seat;
-  int team;
-
-  FM_FUNC int key(int first, int nth) const { return first + nth * kTeams + team; }
+  int team;  // takes this key of a step, and every kTeams-th after it
 };
 
 FM_FUNC Place find_place(uint simdgroup, uint lane) {
@@ -81,22 +79,22 @@ struct Scores {
 };
 
 template <typename Rows>
-FM_FUNC Slice load_slice(Rows rows, int row, Seat seat) {
+FM_FUNC Slice load_slice(Rows rows, int first, int ahead, Seat seat) {
   Slice slice;
-  FM_EACH (nth, kSliceChunks) slice.chunks[nth] = rows.at(row, seat.chunk(nth)).load();
+  FM_EACH (nth, kSliceChunks) slice.chunks[nth] = rows.at(first, ahead, seat.chunk(nth)).load();
   return slice;
 }
 
 FM_FUNC KeySlices load_step(CacheRows rows, int first, Place place) {
   KeySlices slices;
-  FM_EACH (nth, kTeamKeys) slices.of[nth] = load_slice(rows, place.key(first, nth), place.seat);
+  FM_EACH (nth, kTeamKeys) slices.of[nth] = load_slice(rows, first + place.team, nth * kTeams, place.seat);
   return slices;
 }
 
 FM_FUNC RowSlices load_queries(QueryRows rows, int first_row, Seat seat) {
   RowSlices queries;
   FM_EACH (slot, kSlots) {
-    const Slice slice = load_slice(rows, first_row + seat.row(slot), seat);
+    const Slice slice = load_slice(rows, first_row, seat.row(slot), seat);
     FM_EACH (nth, kLaneColumns) queries.at[slot][nth] = slice.column(nth);
   }
   return queries;
@@ -141,7 +139,8 @@ FM_FUNC Scores score(const thread RowSlices& queries, const thread KeySlices& ke
 }
 
 FM_FUNC void hide(thread Scores& scores, Span visible, int first, Place place) {
-  FM_EACH (nth, kTeamKeys) scores.of[nth] = visible.holds(place.key(first, nth)) ? scores.of[nth] : FM_HIDDEN;
+  visible = visible.counted_from(first + place.team);
+  FM_EACH (nth, kTeamKeys) scores.of[nth] = visible.holds(nth * kTeams) ? scores.of[nth] : FM_HIDDEN;
 }
 
 // Each row is multiplied by its owner's factor.

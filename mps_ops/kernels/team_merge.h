@@ -9,6 +9,7 @@ FM_CONST int kSlotsPerRound = FM_BUFFERS;
 FM_CONST int kSliceQuads = kLaneColumns / 4;
 FM_CONST int kCells = kSlotsPerRound * kSliceQuads * kSeats;
 FM_CONST int kStateSets = kSimdgroups / kRowGroups;
+FM_CONST int kTeamIndexBits = log2_of(kSimdWidth / kTeamLanes);  // of a lane's index
 
 struct MergeArea {
   float4 cells[kTeams * kCells];
@@ -23,11 +24,9 @@ static_assert(sizeof(MergeArea) == FM_THREADGROUP_BYTES, "the planner counts thr
 FM_FUNC SoftmaxState merge_team_states(threadgroup MergeArea& area, SoftmaxState state, Seat seat, uint simdgroup,
                                        uint lane) {
   float peak = state.peak;
-  FM_EACH (level, log2_of(kSimdWidth) - kTeamBits)
-    peak = max(peak, simd_shuffle_xor(peak, ushort(kTeamLanes << level)));
+  FM_EACH (bit, kTeamIndexBits) peak = max(peak, simd_shuffle_xor(peak, ushort(kTeamLanes << bit)));
   state.raise_peak(peak);
-  FM_EACH (level, log2_of(kSimdWidth) - kTeamBits)
-    state.sum += simd_shuffle_xor(state.sum, ushort(kTeamLanes << level));
+  FM_EACH (bit, kTeamIndexBits) state.sum += simd_shuffle_xor(state.sum, ushort(kTeamLanes << bit));
 
   const int row = seat.row(0);
   if (lane < uint(kSlots)) {
@@ -39,28 +38,30 @@ FM_FUNC SoftmaxState merge_team_states(threadgroup MergeArea& area, SoftmaxState
   return merge_states<kStateSets, kRows>(area.peaks + row, area.sums + row, state.to_log2);
 }
 
+// A cell is four columns of a row. Cells are ordered by row, seat and quad, with the lanes' swapping of slots undone,
+// so that adjacent threads store adjacent memory. The swap is its own inverse.
+FM_FUNC uint unswap(uint slot, Seat seat) { return (slot ^ seat.index) % uint(kSlotsPerRound); }
+
 FM_FUNC void publish(threadgroup MergeArea& area, const thread RowSlices& output, int first_slot, Place place) {
-  FM_EACH (part, kSlotsPerRound * kSliceQuads) {
-    const int slot = first_slot + part / kSliceQuads;
-    float4 columns;
-    FM_EACH (nth, 4) columns[nth] = output.at[slot][part % kSliceQuads * 4 + nth];
-    area.cells[place.team * kCells + part * kSeats + int(place.seat.index)] = columns;
+  FM_EACH (slot, kSlotsPerRound) {
+    const uint first_cell = (unswap(uint(slot), place.seat) * uint(kSeats) + place.seat.index) * uint(kSliceQuads);
+    FM_EACH (part, kSliceQuads) {
+      float4 columns;
+      FM_EACH (nth, 4) columns[nth] = output.at[first_slot + slot][4 * part + nth];
+      area.cells[place.team * kCells + int(first_cell) + part] = columns;
+    }
   }
 }
 
 FM_FUNC void store_cell(const threadgroup MergeArea& area, uint cell, int first_slot, const thread Work& work,
                         Results results) {
-  const Seat seat = Seat{cell % uint(kSeats)};
-  const uint part = cell / uint(kSeats);
-  const int row = work.rows.begin + seat.row(first_slot + int(part / uint(kSliceQuads)));
+  const Seat seat = Seat{cell % uint(kSeats * kSliceQuads) / uint(kSliceQuads)};
+  const int row = work.rows.begin + seat.row(first_slot + int(unswap(cell / uint(kSeats * kSliceQuads), seat)));
   if (row >= work.rows.end) return;
 
   float4 total = area.cells[cell];
-  FM_EACH (team, kTeams - 1) total += area.cells[uint((team + 1) * kCells) + cell];
-  const int column = seat.column(int(part % uint(kSliceQuads)) * 4);
-  const OutputRow output = results.output_row(work, row);
-  output.store_pair(column, total[0], total[1]);
-  output.store_pair(column + 2, total[2], total[3]);
+  FM_EACH (team, kTeams - 1) total += area.cells[(team + 1) * kCells + int(cell)];
+  results.output_row(work, row).store<4>(seat.column(4 * int(cell % uint(kSliceQuads))), total);
 }
 
 // Adds up the teams' outputs, which must be on one scale, and stores them.

@@ -40,10 +40,10 @@ FM_FUNC ScoreTile score(StagedKeys queries, StagedKeys keys, uint lane) {
 // `first` is the tile's first key.
 FM_FUNC void hide(thread ScoreTile& scores, const thread Work& work, int first, TileLane place) {
   FM_EACH (row, kRowBlocks) {
-    const Span visible = work.keys_of(place.row(row));
+    const Span visible = work.keys_of(place.row(row)).counted_from(first + place.first_column);
     FM_EACH (key, kKeyBlocks) {
       FM_EACH (nth, 2) {
-        if (!visible.holds(first + place.column(key) + nth)) scores.at[row][key][nth] = FM_HIDDEN;
+        if (!visible.holds(key * kBlock + nth)) scores.at[row][key][nth] = FM_HIDDEN;
       }
     }
   }
@@ -82,9 +82,7 @@ struct TileSoftmax {
       if (place.row(row) >= work.rows.end) continue;
       rescale(output, row, output_factor(states[row], applied_weight(output, row, states[row].sum)));
       const OutputRow destination = results.output_row(work, place.row(row));
-      FM_EACH (column, kValueBlocks) {
-        destination.store_pair(place.column(column), output.at[row][column][0], output.at[row][column][1]);
-      }
+      FM_EACH (column, kValueBlocks) destination.store<2>(place.column(column), output.at[row][column]);
       if (place.first_column == 0) results.store_stats(work, place.row(row), states[row]);
     }
   }

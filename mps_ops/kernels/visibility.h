@@ -20,6 +20,7 @@ struct Span {
 
   FM_FUNC int size() const { return most(end - begin, 0); }
   FM_FUNC bool holds(int index) const { return begin <= index && index < end; }
+  FM_FUNC Span counted_from(int origin) const { return Span{begin - origin, end - origin}; }
   FM_FUNC bool covers(Span other) const { return begin <= other.begin && other.end <= end; }
 };
 

@@ -14,7 +14,7 @@ FM_FUNCTION_CONSTANT(group_size, FM_CONSTANT_GROUP_SIZE);
 FM_FUNCTION_CONSTANT(key_dim, FM_CONSTANT_KEY_DIM);
 FM_FUNCTION_CONSTANT(value_dim, FM_CONSTANT_VALUE_DIM);
 FM_FUNCTION_CONSTANT(scale_sign, FM_CONSTANT_SCALE_SIGN);
-FM_FUNCTION_CONSTANT(paired_stores, FM_CONSTANT_PAIRED_STORES);
+FM_FUNCTION_CONSTANT(aligned_output, FM_CONSTANT_ALIGNED_OUTPUT);
 
 FM_CONST int kRows = FM_ROWS;
 FM_CONST int kSimdgroupRows = FM_SIMDGROUP_ROWS;
@@ -43,7 +43,9 @@ using Output = Element;
 // clang-format on
 
 FM_FUNC int token_of(int row) { return int(uint(row) / uint(group_size)); }
-FM_FUNC int head_in_group(int row) { return int(uint(row) % uint(group_size)); }
+
+// Not `%`: a row can be a quotient, and Apple's compiler is known to get `(x / A) % B` wrong.
+FM_FUNC int head_in_group(int row) { return row - token_of(row) * group_size; }
 
 // The score transform. Scores stay in units of the scale's magnitude, which the softmax applies for free.
 FM_FUNC float score_of(float product) { return scale_sign > 0 ? product : product * float(scale_sign); }
@@ -55,7 +57,8 @@ struct QueryRows {
   uint token_stride;
   int end;
 
-  FM_FUNC ChunkSource at(int row, int chunk) const {
+  FM_FUNC ChunkSource at(int first, int ahead, int chunk) const {
+    const int row = first + ahead;
     return ChunkSource{base + head_in_group(row) * head_stride + (uint(token_of(row)) * token_stride + uint(chunk)),
                        row < end && chunk * kChunkElements < key_dim};
   }
@@ -68,8 +71,10 @@ struct CacheRows {
   int end;
   int dim;
 
-  FM_FUNC ChunkSource at(int key, int chunk) const {
-    return ChunkSource{base + (uint(key) * token_stride + uint(chunk)), key < end && chunk * kChunkElements < dim};
+  // Of key `first + ahead`. A caller's loads share `first` and differ in a constant `ahead`, so each costs one add.
+  FM_FUNC ChunkSource at(int first, int ahead, int chunk) const {
+    return ChunkSource{base + (uint(first) * token_stride + uint(chunk)) + ulong(ahead) * token_stride,
+                       ahead < end - first && chunk * kChunkElements < dim};
   }
 };
 
@@ -117,9 +122,9 @@ FM_FUNC Work find_work(const constant AttentionParams& params, uint3 group, cons
   work.params = &params;
   work.batch = int(group.z);
   work.kv_head = int(group.x);
-  work.split = int(group.y) / params.row_tiles;
+  work.split = kPartial ? int(group.y / uint(params.row_tiles)) : 0;
   // Later rows see more keys. Starting them first leaves the short tiles to fill the GPU's last gaps.
-  const int tile = params.row_tiles - 1 - int(group.y) % params.row_tiles;
+  const int tile = params.row_tiles - 1 - (int(group.y) - work.split * params.row_tiles);
   work.rows = Span{tile * kRows, min((tile + 1) * kRows, params.tokens * group_size)};
   work.visibility =
       make_visibility(read_length(params.kv_start, kv_start, work.batch),

@@ -1,0 +1,94 @@
+"""Prints each speed ratio beside its target. A ratio is the peer's time over ours; docs/performance.md has the method."""
+
+import argparse
+import os
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+import torch
+
+from .timing import bandwidth, best_device, device_name
+from .workload import Workload, measure
+
+SHAPES = ((16, 2, 256), (32, 8, 128), (64, 8, 64))
+FASTEST = "the fastest SDPA"
+BANDWIDTH = "copy bandwidth"
+
+
+@dataclass(frozen=True)
+class Group:
+    """Workloads with a common peer, and the targets for their ratios' geometric mean and for the least of them."""
+
+    title: str
+    workloads: list[Workload]
+    peer: str = FASTEST
+    mean: float | None = None
+    least: float | None = None
+
+
+def decodes(dtype: torch.dtype, *lengths: int, batch: int = 1) -> list[Workload]:
+    return [Workload(heads, dtype, keys, batch=batch) for heads in SHAPES for keys in lengths]
+
+
+def prefills(dtype: torch.dtype, tokens: int) -> list[Workload]:
+    return [Workload(heads, dtype, tokens, tokens) for heads in SHAPES]
+
+
+def groups(device: str) -> list[Group]:
+    half, bfloat, single = torch.float16, torch.bfloat16, torch.float32
+    if device == "cpu":
+        return [
+            *(Group("Decode", decodes(dtype, 4096, 32768), mean=3.0, least=1.0) for dtype in (single, bfloat)),
+            Group("Short decode", decodes(single, 128) + decodes(bfloat, 128), least=1.0),
+            Group("Causal prefill", prefills(single, 2048), least=1.0),
+            Group("Causal prefill", prefills(bfloat, 2048), least=0.8),
+        ]
+    if device == "mps":  # no target has been set on Apple hardware
+        return [Group("Decode", decodes(half, 512, 4096, 32768)), Group("Causal prefill", prefills(half, 2048))]
+    return [
+        *(
+            Group("Decode", decodes(dtype, 512, 4096, 32768) + decodes(dtype, 4096, batch=16), mean=1.15, least=0.9)
+            for dtype in (half, bfloat)
+        ),
+        Group("Decode", decodes(single, 32768), BANDWIDTH, least=0.8),
+        *(Group("Causal prefill", prefills(dtype, 4096), "flash", mean=1.0) for dtype in (half, bfloat)),
+        Group("Causal prefill", [Workload(SHAPES[1], single, 4096, 4096)], least=0.8),
+    ]
+
+
+def verdict(label: str, value: float, target: float | None) -> str:
+    outcome = "" if target is None else f" (target {target}: {'met' if value >= target else 'NOT MET'})"
+    return f"{label} {value:.2f}{outcome}"
+
+
+def report(group: Group, device: str, bytes_per_microsecond: float) -> None:
+    print(f"\n{group.title}, against {group.peer}")
+    ratios = []
+    for workload in group.workloads:
+        stock = measure(workload, device)
+        ours = stock.pop("ours")
+        floor = workload.kv_bytes / bytes_per_microsecond
+        ratios.append({**stock, FASTEST: min(stock.values()), BANDWIDTH: floor}[group.peer] / ours)
+        peers = ", ".join(f"{name} {stock[name]:.1f}" for name in sorted(stock, key=stock.__getitem__)[:2])
+        share = f"; {floor / ours:.0%} of bandwidth" if workload.tokens == 1 else ""
+        print(f"  {workload} {ratios[-1]:5.2f} x   ours {ours:.1f} us; {peers}{share}", flush=True)
+    mean = verdict("geometric mean", geometric_mean(ratios), group.mean)
+    print(f"  {mean}; {verdict('least', min(ratios), group.least)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--device", choices=["mps", "cuda", "cpu"], default=best_device())
+    device = parser.parse_args().device
+    if device == "mps" and os.environ.get("FM_ATTN_SIMULATED") == "1":
+        parser.error("the mps device is simulated here, so its times would mean nothing")
+    torch.manual_seed(0)
+    with torch.inference_mode():
+        bytes_per_microsecond = bandwidth(device)
+        print(f"{device_name(device)}, torch {torch.__version__}, {BANDWIDTH} {bytes_per_microsecond / 1000:.0f} GB/s")
+        for group in groups(device):
+            report(group, device, bytes_per_microsecond)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""One suite for every device. A test that takes `device` runs on each one present, and skips on the others."""
+
+import zlib
+
+import pytest
+import torch
+
+from torch_fm_attn._tuning import tuned
+
+pytest.register_assert_rewrite("support")
+
+# "cuda-apple" is Apple's profile and lowering on an NVIDIA GPU.
+GPUS = ["mps", "cuda", "cuda-apple"]
+
+
+def _use(target):
+    device, _, profile = target.partition("-")
+    if device == "mps" and not torch.backends.mps.is_available():
+        pytest.skip("no Apple GPU; tests/simulate provides a simulated one")
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no NVIDIA GPU")
+    with tuned(profile):
+        yield device
+
+
+@pytest.fixture(params=["cpu", *GPUS])
+def device(request):
+    yield from _use(request.param)
+
+
+@pytest.fixture(params=GPUS)
+def gpu(request):
+    yield from _use(request.param)
+
+
+@pytest.fixture(params=["cuda", "cuda-apple"])
+def cuda(request):
+    yield from _use(request.param)
+
+
+@pytest.fixture
+def mps():
+    yield from _use("mps")
+
+
+@pytest.fixture(autouse=True)
+def _seed(request):
+    torch.default_generator.manual_seed(zlib.crc32(request.node.name.encode()))
+
+
+def pytest_make_parametrize_id(val):
+    return str(val).removeprefix("torch.").replace(" ", "") if isinstance(val, (torch.dtype, tuple)) else None
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leaves out the cases of an absent NVIDIA GPU, whose skips would bury the ones worth reading."""
+    if torch.cuda.is_available():
+        return
+
+    def needs_cuda(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        return any(params.get(name, "").startswith("cuda") for name in ("device", "gpu"))
+
+    config.hook.pytest_deselected(items=[item for item in items if needs_cuda(item)])
+    items[:] = [item for item in items if not needs_cuda(item)]
+
+
+def pytest_report_header():
+    from support import SIMULATED
+
+    mps = "simulated" if SIMULATED else "present" if torch.backends.mps.is_available() else "absent"
+    cuda = torch.cuda.get_device_name() if torch.cuda.is_available() else "absent, so its cases are left out"
+    return f"torch {torch.__version__}; mps: {mps}; cuda: {cuda}"

@@ -1,0 +1,95 @@
+"""Inputs surrounded by NaN, and the accuracy bounds of docs/accuracy.md."""
+
+import math
+import os
+from pathlib import Path
+
+import torch
+
+import torch_fm_attn as fa
+from torch_fm_attn import reference
+
+ROOT = Path(__file__).parent.parent
+SIMULATED = os.environ.get("FM_ATTN_SIMULATED") == "1"
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+FLOAT32_EPS = 2.0**-23
+GUARD = 512  # elements on each side
+
+
+def uniform(*shape, dtype=torch.float32):
+    return (torch.rand(shape) * 2 - 1).to(dtype)
+
+
+def make_inputs(heads, tokens, keys, *, batch=2, dtype=torch.float32, value_dim=None, peaked=False):
+    """q, k and v on the CPU. `heads` is (H, Hkv, D). Peaked scores let a few keys decide each row."""
+    query_heads, kv_heads, dim = heads
+    q = (uniform(batch, query_heads, tokens, dim) * (24 if peaked else 1)).to(dtype)
+    k = uniform(batch, kv_heads, keys, dim, dtype=dtype)
+    return q, k, uniform(batch, kv_heads, keys, value_dim or dim, dtype=dtype)
+
+
+def guarded(tensor, device, offset=0):
+    """A dense copy on `device`, in the middle of a buffer of NaN."""
+    start = GUARD + offset
+    buffer = torch.full((start + tensor.numel() + GUARD,), math.nan, dtype=tensor.dtype)
+    buffer[start : start + tensor.numel()] = tensor.flatten()
+    return buffer.to(device)[start : start + tensor.numel()].view(tensor.shape)
+
+
+def poisoned(device, *shape, dtype=torch.float32, offset=0):
+    return guarded(torch.full(shape, math.nan, dtype=dtype), device, offset)
+
+
+def assert_guards_intact(tensor):
+    buffer = tensor._base.cpu()
+    assert buffer[:GUARD].isnan().all()
+    assert buffer[-GUARD:].isnan().all()
+
+
+def same_bits(a, b):
+    bits = {2: torch.int16, 4: torch.int32}[a.element_size()]
+    return a.dtype == b.dtype and torch.equal(a.cpu().contiguous().view(bits), b.cpu().contiguous().view(bits))
+
+
+def largest(tensor):
+    return tensor.abs().max().item() if tensor.numel() else 0.0
+
+
+def largest_score(q, k, scale=None, **lengths):
+    q, k = q.cpu().float(), k.cpu().float()
+    scores = q @ k.repeat_interleave(q.shape[1] // k.shape[1], dim=1).mT
+    visible = reference.visibility(q.shape[0], q.shape[2], k.shape[2], **lengths)
+    return largest(scores.where(visible, 0)) * abs(q.shape[3] ** -0.5 if scale is None else scale)
+
+
+def assert_accurate(out, q, k, v, lse=None, **options):
+    """Holds `out`, and `lse` if given, to the float64 definition."""
+    exact, exact_lse = reference.attention(q, k, v, **options)
+    plain, _ = reference.attention(q, k, v, dtype=torch.float32, **options)
+    assert (out.shape, out.dtype) == (exact.shape, q.dtype)
+    score = largest_score(q, k, **options)
+    rounding = FLOAT32_EPS * (16 + 2 * score + math.sqrt(max(q.shape[2], k.shape[2])))
+    bound = 2 * largest(plain.to(q.dtype) - exact) + (torch.finfo(q.dtype).eps / 4 + rounding) * largest(exact)
+    assert largest(out.cpu() - exact) <= bound
+    if lse is not None:
+        assert lse.dtype == torch.float32
+        torch.testing.assert_close(lse.cpu().double(), exact_lse, rtol=4 * FLOAT32_EPS, atol=4 * rounding)
+
+
+def on_device(options, device):
+    return {name: value.to(device) if isinstance(value, torch.Tensor) else value for name, value in options.items()}
+
+
+def attend(device, q, k, v, **options):
+    """Calls `attention` with guarded copies of CPU tensors."""
+    return fa.attention(*(guarded(tensor, device) for tensor in (q, k, v)), **on_device(options, device))
+
+
+def check_attention(device, q, k, v, **options):
+    out, lse = attend(device, q, k, v, return_lse=True, **options)
+    assert_accurate(out, q, k, v, lse, **options)
+    return out.cpu()
+
+
+def kernels(q, k, v, **options):
+    return [launch.kernel for launch in fa.explain(q, k, v, **options).launches]

@@ -1,0 +1,154 @@
+"""`KVCache` in eager mode."""
+
+import copy
+
+import pytest
+import torch
+from support import DTYPES, assert_accurate, make_inputs, same_bits
+
+import torch_fm_attn as fa
+
+
+def sequence(device, tokens, **options):
+    """q, k and v for a whole sequence, and a function that gives the three for a span of it."""
+    whole = [tensor.to(device) for tensor in make_inputs((9, 3, 64), tokens, tokens, peaked=True, **options)]
+    return whole, lambda start, end: [tensor[:, :, start:end] for tensor in whole]
+
+
+def new_cache(device, capacity, **options):
+    cache = fa.KVCache(2, 3, 64, capacity, device=device, **options)
+    cache.keys.fill_(torch.nan)
+    cache.values.fill_(torch.nan)
+    return cache
+
+
+@pytest.mark.parametrize("capacity", [None, 300])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_steps_equal_one_causal_call(device, dtype, capacity):
+    whole, span = sequence(device, 300, dtype=dtype)
+    cache = new_cache(device, capacity, dtype=dtype)
+    buffers = cache.keys, cache.values
+    edges = [0, 0, 40, 41, 42, 44, 255, 256, 257, 300]
+    outs = [cache(*span(start, end)) for start, end in zip(edges, edges[1:], strict=False)]
+    assert_accurate(torch.cat(outs, dim=2), *whole, causal=True)
+    assert (cache.length.item(), cache.length.dtype, cache.length.device.type) == (300, torch.int32, device)
+    assert (cache.keys is buffers[0] and cache.values is buffers[1]) == (capacity is not None)
+
+
+def test_append_and_attend_apart_with_options(device):
+    (q, k, v), _ = sequence(device, 30, value_dim=32)
+    cache = new_cache(device, 40, value_dim=32)
+    cache.append(k, v)
+    options = {"scale": 0.05, "kv_start": torch.tensor([0, 11]).to(device)}
+    out, lse = cache.attend(q[:, :, 28:], return_lse=True, **options)
+    assert_accurate(out, q[:, :, 28:], k, v, lse, causal=True, **options)
+
+
+def test_rollback_and_reset(device):
+    (q, k, v), span = sequence(device, 12)
+    cache = new_cache(device, 12)
+    cache.append(*span(0, 9)[1:])
+    cache.append(*span(0, 3)[1:])
+    cache.rollback(3)
+    assert_accurate(cache(*span(9, 12)), q[:, :, 9:], k, v, causal=True)
+    cache.reset()
+    assert cache.length.item() == 0
+    assert_accurate(cache(*span(5, 12)), *span(5, 12), causal=True)
+
+
+@pytest.mark.parametrize("indices", [[1, 0], [1, 1]])
+def test_reorder(device, indices):
+    (q, k, v), _ = sequence(device, 9)
+    for given in (indices, torch.tensor(indices).to(device)):
+        cache = new_cache(device, 12)
+        cache.append(k, v)
+        cache.reorder(given)
+        assert_accurate(cache.attend(q), q, k.cpu()[indices], v.cpu()[indices], causal=True)
+
+
+REFUSED = {
+    "no room": (ValueError, "capacity of 6", lambda cache, q, k, v: cache(*(x.repeat(1, 1, 3, 1) for x in (q, k, v)))),
+    "q's head count": (ValueError, "8 heads", lambda cache, q, k, v: cache(q[:, :8], k, v)),
+    "q's dtype": (TypeError, "float16", lambda cache, q, k, v: cache(q.half(), k, v)),
+    "k's dtype": (TypeError, "float16", lambda cache, q, k, v: cache(q, k.half(), v)),
+    "v's head size": (ValueError, "head size 32", lambda cache, q, k, v: cache(q, k, v[..., :32])),
+    "k's batch": (ValueError, "batch size 1", lambda cache, q, k, v: cache.append(k[:1], v[:1])),
+    "k's rank": (ValueError, "4 dimensions", lambda cache, q, k, v: cache.append(k[0], v)),
+    "kv_start": (ValueError, "kv_start is -1", lambda cache, q, k, v: cache(q, k, v, kv_start=-1)),
+    "scale": (ValueError, "scale is inf", lambda cache, q, k, v: cache(q, k, v, scale=float("inf"))),
+    "unknown option": (TypeError, "causal", lambda cache, q, k, v: cache(q, k, v, causal=False)),
+    "long rollback": (ValueError, "only 4 tokens", lambda cache, q, k, v: cache.rollback(5)),
+    "negative rollback": (ValueError, "n is -1", lambda cache, q, k, v: cache.rollback(-1)),
+    "index out of range": (ValueError, "from 0 to 1", lambda cache, q, k, v: cache.reorder([0, 2])),
+    "index count": (ValueError, r"must be \[2\]", lambda cache, q, k, v: cache.reorder([0])),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_a_refused_call_leaves_the_cache_untouched(device, case):
+    error, message, call = REFUSED[case]
+    _, span = sequence(device, 5)
+    cache = new_cache(device, 6)
+    cache(*span(0, 4))
+    before = [buffer.clone() for buffer in cache.buffers()]
+    with pytest.raises(error, match=message):
+        call(cache, *span(4, 5))
+    assert all(same_bits(*pair) for pair in zip(cache.buffers(), before, strict=True))
+
+
+def test_eager_steps_read_nothing_back(gpu):
+    _, span = sequence(gpu, 300)
+    cache = new_cache(gpu, None)
+    with torch.inference_mode(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        cache.append(*span(0, 256)[1:])
+        cache(*span(256, 257))
+        cache.rollback(1)
+        cache.reset()
+        cache(*span(0, 1))
+    names = {event.name for event in profile.events()}
+    assert "fm_attn::attention" in names
+    assert "aten::item" not in names
+
+
+def test_length_is_the_truth(device):
+    (q, k, v), span = sequence(device, 9)
+    cache = new_cache(device, 12)
+    cache.append(k, v)
+    cache.length.fill_(4)
+    assert_accurate(cache(*span(4, 6)), q[:, :, 4:6], k, v, causal=True, kv_len=6)
+
+
+def test_as_a_module(device):
+    (q, k, v), span = sequence("cpu", 9)
+    with torch.inference_mode():
+        cache = fa.KVCache(2, 3, 64, 12)
+    cache.append(*span(0, 8)[1:])
+    assert not cache.state_dict()
+    moved = copy.deepcopy(cache).to(device)
+    assert_accurate(moved(*(x.to(device) for x in span(8, 9))), q[:, :, 8:], k, v, causal=True)
+    assert (cache.length.item(), moved.length.item()) == (8, 9)
+
+
+def test_autocast_leaves_the_storage_alone(device):
+    (q, k, v), _ = sequence(device, 5)
+    cache = new_cache(device, 8, dtype=torch.bfloat16)
+    with torch.autocast(device, dtype=torch.bfloat16):
+        out = cache(q, k, v.bfloat16())
+    assert same_bits(cache.keys[:, :, :5], k.bfloat16())
+    assert_accurate(out, q.bfloat16(), k.bfloat16(), v.bfloat16(), causal=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"capacity": 0}, ValueError, "capacity is 0"),
+        ({"capacity": 2**24 + 1}, ValueError, "at most 16777216"),
+        ({"capacity": 2.5}, TypeError, "capacity is 2.5"),
+        ({"head_dim": 80}, ValueError, "head_dim is 80"),
+        ({"value_dim": 512}, ValueError, "value_dim is 512"),
+        ({"dtype": torch.float64}, TypeError, "torch.float64"),
+    ],
+)
+def test_bad_construction(arguments, error, message):
+    with pytest.raises(error, match=message):
+        fa.KVCache(**{"batch": 1, "kv_heads": 2, "head_dim": 64, **arguments})

@@ -1,0 +1,86 @@
+"""Plans, made for meta tensors, so that both profiles are checked with no GPU."""
+
+import itertools
+
+import pytest
+import torch
+from support import DTYPES
+
+import torch_fm_attn as fa
+from torch_fm_attn._tuning import tuned
+
+
+def plan(heads, tokens, keys, dtype=torch.float16, batch=1, value_dim=None, **options):
+    query_heads, kv_heads, dim = heads
+    shapes = ((query_heads, tokens, dim), (kv_heads, keys, dim), (kv_heads, keys, value_dim or dim))
+    return fa.explain(*(torch.empty(batch, *shape, dtype=dtype, device="meta") for shape in shapes), **options)
+
+
+@pytest.mark.parametrize(("profile", "threadgroup_bytes"), [("apple", 32 * 1024), ("nvidia", 99 * 1024)])
+def test_every_plan_is_within_the_gpus_limits(profile, threadgroup_bytes):
+    sizes = range(32, 257, 32)
+    with tuned(profile, cores=10):
+        for dtype, dim, value_dim, rows in itertools.product(DTYPES, sizes, sizes, [1, 2, 4, 8, 9, 17, 33, 65, 300]):
+            for launch in plan((rows, 1, dim), 1, 5000, dtype, value_dim=value_dim).launches:
+                assert launch.threads <= 256
+                assert launch.threadgroup_bytes <= threadgroup_bytes
+
+
+@pytest.mark.parametrize(("cores", "keys", "splits"), [(10, 16, 1), (10, 128, 8), (10, 4096, 16), (40, 4096, 64)])
+def test_apples_decode_aims_at_32_threadgroups_for_10_cores(cores, keys, splits):
+    with tuned("apple", cores=cores):
+        assert plan((16, 2, 256), 1, keys).launches[0].grid == (2, splits, 1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("heads", "tokens"), [((16, 2, 256), 1), ((32, 1, 128), 1), ((32, 8, 128), 8), ((64, 8, 64), 4)]
+)
+def test_apple_reads_keys_once_for_a_query_group(heads, tokens, dtype):
+    with tuned("apple", cores=10):
+        chosen = plan(heads, tokens, 4096, dtype)
+    assert chosen.launches[0].grid == (heads[1], chosen.splits, 1)
+
+
+def test_a_full_gpu_is_not_split():
+    with tuned("apple", cores=10):
+        for chosen in (plan((32, 8, 128), 1, 4096, batch=4), plan((32, 8, 128), 4096, 4096, causal=True)):
+            assert (chosen.splits, chosen.scratch_bytes, len(chosen.launches)) == (1, 0, 1)
+
+
+def test_splits_follow_a_known_length_and_otherwise_the_capacity():
+    with tuned("apple", cores=10):
+        assert plan((16, 2, 256), 1, 4096, kv_len=32).splits == 2
+        assert plan((16, 2, 256), 1, 4096, kv_start=4064).splits == 2
+        assert plan((16, 2, 256), 1, 4096, kv_len=torch.empty(1, dtype=torch.int32, device="meta")).splits == 16
+
+
+@pytest.mark.parametrize("profile", ["apple", "nvidia"])
+def test_no_variant_depends_on_the_length(profile):
+    with tuned(profile, cores=40):
+        variants = {launch.variant for keys in range(1, 10001, 7) for launch in plan((16, 2, 256), 1, keys).launches}
+    assert len(variants) <= 4
+
+
+def test_a_plan_prints():
+    with tuned("apple", cores=10):
+        assert str(plan((16, 2, 256), 1, 4096)).splitlines() == [
+            "apple profile: splits 16, scratch 264192 bytes",
+            "  decode: tile 8 rows x 8 keys, grid 2 x 16 x 1, 256 threads, 8448 bytes of threadgroup memory",
+            "  reduce: grid 8 x 16 x 1, 256 threads, 1088 bytes of threadgroup memory",
+            "  copied first: nothing",
+        ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"profile": "amd"}, "not 'amd'"), ({"tiles": 2}, "'tiles'"), ({"splits": 0}, "'splits'")],
+)
+def test_bad_tuning_is_refused(arguments, message):
+    with pytest.raises(ValueError, match=message), tuned(**arguments):
+        pass
+
+
+def test_a_tiling_beyond_the_memory_limit_is_refused():
+    with tuned("apple", cores=10, keys=128), pytest.raises(RuntimeError, match="allows 32768"):
+        plan((32, 8, 128), 64, 64)

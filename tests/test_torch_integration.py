@@ -1,0 +1,176 @@
+"""The ops under opcheck, autograd, torch.compile and torch.export."""
+
+import re
+
+import pytest
+import torch
+from support import SIMULATED, assert_accurate, make_inputs, same_bits, uniform
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
+
+import torch_fm_attn as fa
+from torch_fm_attn import ops
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def backend_for(device):
+    """Inductor would emit Metal of its own for the ops around ours, which the simulator does not serve."""
+    return "aot_eager" if device == "mps" and SIMULATED else "inductor"
+
+
+def samples(device):
+    def rand(*shape):
+        return uniform(*shape).to(device)
+
+    def index(value):
+        return torch.tensor(value, dtype=torch.int32).to(device)
+
+    q, k, v = rand(2, 5, 9, 64).transpose(1, 2), rand(2, 3, 20, 64), rand(2, 3, 20, 32)
+    caches, new = (rand(3, 20, 64), rand(3, 20, 64)), (rand(2, 3, 64), rand(2, 3, 64))
+    states = rand(9, 2), rand(9, 2).abs(), rand(9, 2, 64)
+    return {
+        "attention": [
+            (q, k, v),
+            (q.contiguous(), k, v, True, 0.3, 12, None, 2),
+            (q[:, :, :1], k, v, True, None, None, index([7, 20]), 0, index(1)),
+        ],
+        "cache_append": [(rand(2, 3, 2, 64), rand(2, 3, 2, 32), k, v, index(3))],
+        "kv_append": [(*new, *caches, 19), (*new, *caches, 0, index(19))],
+        "flash_decode": [(rand(9, 64), *caches, *states, 2, 16, *length) for length in ((20,), (0, index(20)))],
+        "flash_decode_reduce": [(*states, rand(9, 64))],
+        "flash_prefill": [(rand(5, 9, 64), *caches, rand(5, 9, 64), *pos0) for pos0 in ((4,), (0, index(4), 0.2))],
+    }
+
+
+OP_NAMES = sorted(samples("cpu"))
+
+
+def test_every_op_has_samples():
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fm_attn::")}
+    assert registered == {f"fm_attn::{name}" for name in OP_NAMES}
+
+
+@pytest.mark.parametrize("name", OP_NAMES)
+def test_opcheck(device, name):
+    for arguments in samples(device)[name]:
+        results = torch.library.opcheck(getattr(torch.ops.fm_attn, name).default, arguments)
+        assert set(results.values()) == {"SUCCESS"}
+
+
+def test_autograd_is_registered():
+    q, k, v = (tensor.requires_grad_() for tensor in make_inputs((9, 3, 64), 2, 9))
+    checks = ("test_autograd_registration", "test_schema", "test_faketensor")
+    assert set(torch.library.opcheck(torch.ops.fm_attn.attention, (q, k, v), test_utils=checks).values()) == {"SUCCESS"}
+
+
+FORWARDS = {
+    "attention": lambda q, k, v: fa.attention(q, k, v, causal=True),
+    "lse": lambda q, k, v: fa.attention(q, k, v, return_lse=True)[1],
+    "cache": lambda q, k, v: fa.KVCache(2, 3, 64, device=q.device)(q, k, v),
+    "prefill": lambda q, k, v: ops.flash_prefill(q[0].transpose(0, 1), k[0], v[0], 0),
+    "decode": lambda q, k, v: ops.flash_decode_reduce(*ops.flash_decode(q[0, :, 0], k[0], v[0], 5, 1, 16)),
+}
+
+
+@pytest.mark.parametrize("needs_gradient", [0, 1, 2], ids=list("qkv"))
+@pytest.mark.parametrize("forward", FORWARDS)
+def test_forward_works_on_tensors_that_require_a_gradient_and_backward_raises(device, forward, needs_gradient):
+    inputs = [tensor.to(device) for tensor in make_inputs((9, 3, 64), 5, 5)]
+    expected = FORWARDS[forward](*inputs)
+    inputs[needs_gradient].requires_grad_()
+    out = FORWARDS[forward](*inputs)
+    assert same_bits(out.detach(), expected)
+    with pytest.raises(NotImplementedError, match="no backward"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("forward", ["attention", "prefill"])
+def test_the_same_holds_when_compiled(forward):
+    inputs = [tensor.requires_grad_() for tensor in make_inputs((9, 3, 64), 5, 5)]
+    out = torch.compile(FORWARDS[forward], backend="aot_eager", fullgraph=True)(*inputs)
+    assert same_bits(out.detach(), FORWARDS[forward](*inputs).detach())
+    with pytest.raises(NotImplementedError, match="no backward"):
+        out.sum().backward()
+
+
+def test_compiled_attention_on_strided_inputs_of_changing_size(device):
+    counter = CompileCounterWithBackend(backend_for(device))
+
+    @torch.compile(backend=counter, fullgraph=True, dynamic=True)
+    def attend(q, k, v, kv_len):
+        return fa.attention(q.transpose(1, 2), k, v, causal=True, kv_len=kv_len)
+
+    for tokens, keys in ((5, 20), (7, 33), (12, 40)):
+        q, k, v = (tensor.to(device) for tensor in make_inputs((9, 3, 64), tokens, keys))
+        out = attend(q.transpose(1, 2).contiguous(), k, v, keys - 2)
+        assert same_bits(out, fa.attention(q, k, v, causal=True, kv_len=keys - 2))
+    assert counter.frame_count == 1
+
+
+def steps(device, count):
+    whole = [tensor.to(device) for tensor in make_inputs((3, 1, 64), count, count, batch=1, peaked=True)]
+    return whole, [
+        [tensor[:, :, nth : nth + 1].clone(memory_format=torch.contiguous_format) for tensor in whole]
+        for nth in range(count)
+    ]
+
+
+def test_200_compiled_steps_use_one_graph_and_never_copy_the_cache(device):
+    whole, inputs = steps(device, 200)
+    cache = fa.KVCache(1, 1, 64, 211, device=device)
+    counter = CompileCounterWithBackend(backend_for(device))
+    step = torch.compile(cache, backend=counter, fullgraph=True)
+    first, code = run_and_get_code(step, *inputs[0])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        second = step(*inputs[1])
+    outs = [first, second, *(step(*tensors) for tensors in inputs[2:])]
+
+    assert counter.frame_count == 1
+    assert cache.length.item() == 200
+    assert same_bits(cache.keys[:, :, :200], whole[1])
+    assert_accurate(torch.cat(outs, dim=2), *whole, causal=True)
+    if backend_for(device) == "inductor":  # aot_eager makes every mutation a copy, whatever the op
+        allocations = re.findall(r"empty_strided\w*\(.*", "".join(code))
+        assert "fm_attn.cache_append" in "".join(code)
+        assert not [line for line in allocations if "211" in line or str(211 * 64) in line]
+        touching = {event.name for event in profile.events() if [1, 1, 211, 64] in event.input_shapes}
+        assert not {name for name in touching if "copy" in name or "clone" in name}
+
+
+def test_an_overfull_compiled_cache_gives_nan_until_it_is_rolled_back(device):
+    whole, inputs = steps(device, 6)
+    cache = fa.KVCache(1, 1, 64, 4, device=device)
+    step = torch.compile(cache, backend="aot_eager", fullgraph=True)
+    outs = [step(*tensors).isnan().cpu() for tensors in inputs]
+    assert [(out.any().item(), out.all().item()) for out in outs] == [(False, False)] * 4 + [(True, True)] * 2
+    assert cache.length.item() == 6
+    assert cache.attend(inputs[5][0]).isnan().all()
+    with pytest.raises(ValueError, match="holds 6 tokens"):
+        cache(*inputs[5])
+    cache.rollback(3)
+    assert_accurate(cache(*inputs[3]), inputs[3][0], *whole[1:], causal=True, kv_len=4)
+    assert_accurate(cache.attend(inputs[3][0]), inputs[3][0], *whole[1:], causal=True, kv_len=4)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_exported_steps_mix_with_eager_ones(strict):
+    whole, inputs = steps("cpu", 6)
+    cache = fa.KVCache(1, 1, 64, 8)
+    outs = [cache(*inputs[0])]
+    exported = torch.export.export(cache, tuple(inputs[1]), strict=strict).module()
+    outs += [(exported if nth % 2 else cache)(*inputs[nth]) for nth in range(1, 6)]
+    assert_accurate(torch.cat(outs, dim=2), *whole, causal=True)
+
+
+def test_a_growing_cache_refuses_to_be_traced():
+    _, inputs = steps("cpu", 1)
+    with pytest.raises(Exception, match="give it a capacity"):
+        torch.compile(fa.KVCache(1, 1, 64), backend="eager", fullgraph=True)(*inputs[0])
+    with pytest.raises(ValueError, match="give it a capacity"):
+        torch.compile(fa.KVCache(1, 1, 64), backend="eager")(*inputs[0])
+    with pytest.raises(ValueError, match="give it a capacity"):
+        torch.export.export(fa.KVCache(1, 1, 64), tuple(inputs[0]))
