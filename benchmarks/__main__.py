@@ -1,4 +1,4 @@
-"""Prints each speed ratio beside its target. A ratio is the peer's time over ours; docs/performance.md has the method."""
+"""Prints each speed ratio beside its target. A ratio is the peer's time over ours: see docs/performance.md."""
 
 import argparse
 import os

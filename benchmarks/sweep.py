@@ -28,7 +28,7 @@ def combinations(options: list[str]) -> list[Settings]:
 
 def buildable(candidates: list[Settings], inputs: Inputs) -> list[Settings]:
     """Compiles the candidates' kernels in parallel, and drops those that break a limit or repeat another's plan."""
-    plans = {}
+    plans: dict[fa.Plan, Settings] = {}
     for settings in candidates:
         with tuned(None, **settings), contextlib.suppress(RuntimeError):
             plans.setdefault(fa.explain(*inputs, causal=True), settings)

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -53,7 +53,7 @@ def _seconds(device: str, call: Call, repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def microseconds(device: str, sides: dict[str, Sequence[Call]]) -> dict[str, float]:
+def microseconds(device: str, sides: Mapping[str, Sequence[Call]]) -> dict[str, float]:
     """The median time of one of each side's calls. The sides take turns, so a drifting clock affects all alike."""
     runs = {name: _as_one_call(device, calls) for name, calls in sides.items()}
     repeats = {name: int(_SHORTEST_ROUND / _seconds(device, run, 2)) + 1 for name, run in runs.items()}

@@ -10,7 +10,7 @@ from torch_fm_attn._tuning import tuned
 pytest.register_assert_rewrite("support")
 
 # "cuda-apple" is Apple's profile and lowering on an NVIDIA GPU.
-GPUS = ["mps", "cuda", "cuda-apple"]
+GPUS = [pytest.param(name, marks=getattr(pytest.mark, name.split("-")[0])) for name in ("mps", "cuda", "cuda-apple")]
 
 
 def _use(target):
@@ -38,11 +38,6 @@ def cuda(request):
     yield from _use(request.param)
 
 
-@pytest.fixture
-def mps():
-    yield from _use("mps")
-
-
 @pytest.fixture(autouse=True)
 def _seed(request):
     torch.default_generator.manual_seed(zlib.crc32(request.node.name.encode()))
@@ -56,13 +51,8 @@ def pytest_collection_modifyitems(config, items):
     """Leaves out the cases of an absent NVIDIA GPU, whose skips would bury the ones worth reading."""
     if torch.cuda.is_available():
         return
-
-    def needs_cuda(item):
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        return any(params.get(name, "").startswith("cuda") for name in ("device", "gpu"))
-
-    config.hook.pytest_deselected(items=[item for item in items if needs_cuda(item)])
-    items[:] = [item for item in items if not needs_cuda(item)]
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cuda")])
+    items[:] = [item for item in items if not item.get_closest_marker("cuda")]
 
 
 def pytest_report_header():

@@ -1,6 +1,7 @@
 """`KVCache` in eager mode."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -29,7 +30,7 @@ def test_steps_equal_one_causal_call(device, dtype, capacity):
     cache = new_cache(device, capacity, dtype=dtype)
     buffers = cache.keys, cache.values
     edges = [0, 0, 40, 41, 42, 44, 255, 256, 257, 300]
-    outs = [cache(*span(start, end)) for start, end in zip(edges, edges[1:], strict=False)]
+    outs = [cache(*span(start, end)) for start, end in itertools.pairwise(edges)]
     assert_accurate(torch.cat(outs, dim=2), *whole, causal=True)
     assert (cache.length.item(), cache.length.dtype, cache.length.device.type) == (300, torch.int32, device)
     assert (cache.keys is buffers[0] and cache.values is buffers[1]) == (capacity is not None)

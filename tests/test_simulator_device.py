@@ -10,6 +10,8 @@ import torch
 if not os.environ.get("FM_ATTN_SIMULATED"):
     pytest.skip("tests the simulator itself: run it under tests/simulate", allow_module_level=True)
 
+pytestmark = pytest.mark.mps
+
 
 def test_device_is_available():
     assert torch.backends.mps.is_available()

@@ -12,6 +12,8 @@ if not os.environ.get("FM_ATTN_SIMULATED"):
 import simulator
 from simulator import harness
 
+pytestmark = pytest.mark.mps
+
 INCREMENT = """
 [[kernel, max_total_threads_per_threadgroup(64)]] void increment(device float2* x [[buffer(0)]]) { x->x += 1; }
 """

@@ -9,6 +9,8 @@ if not os.environ.get("FM_ATTN_SIMULATED"):
 
 from simulator.compiler import CompileError, compile_library
 
+pytestmark = pytest.mark.mps
+
 KERNEL = """#include <metal_stdlib>
 using namespace metal;
 struct Pair {{ float a, b; float sum() const {{ return a + b; }} }};

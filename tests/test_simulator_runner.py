@@ -10,6 +10,8 @@ if not os.environ.get("FM_ATTN_SIMULATED"):
 
 from simulator import harness
 
+pytestmark = pytest.mark.mps
+
 KERNEL = """#include <metal_stdlib>
 using namespace metal;
 {declarations}

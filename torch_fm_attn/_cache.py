@@ -88,7 +88,7 @@ class KVCache(nn.Module):
         return f"batch={batch}, kv_heads={kv_heads}, head_dim={head_dim}, capacity={self.capacity}"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-        """Appends k and v, then attends q with `attend`'s options. If either step is refused, the cache is unchanged."""
+        """Appends k and v, then attends q with `attend`'s options. A refused call leaves the cache unchanged."""
         length = self._known_length()
         if length is not None:
             torch.ops.fm_attn_internal.check_attention.default(*self._attention_arguments(q, None, **options))

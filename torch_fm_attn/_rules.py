@@ -76,5 +76,5 @@ class _NoGradient(torch.autograd.Function):
 def depending_on(result: Tensor, *inputs: Tensor) -> Tensor:
     """Makes `backward()` raise through a result that was written in place, where it would silently skip the inputs."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-        return _NoGradient.apply(result, *inputs)  # type: ignore[no-any-return]
+        return _NoGradient.apply(result, *inputs)
     return result

@@ -28,7 +28,7 @@ def _require_rank(name: str, tensor: Tensor, *layout: str) -> None:
 
 
 def decode_plan(seq_len: int, n_head_kv: int, target_workgroups: int = 0) -> tuple[int, int]:
-    """Gives (n_splits, split_len) for about `target_workgroups` workgroups in all (0 selects 32), none of them empty."""
+    """Gives (n_splits, split_len) for about `target_workgroups` workgroups in all (0 selects 32), none empty."""
     seq_len = integer_at_least("seq_len", seq_len, 1)
     n_head_kv = integer_at_least("n_head_kv", n_head_kv, 1)
     target = integer_at_least("target_workgroups", target_workgroups, 0) or _DEFAULT_WORKGROUPS

@@ -39,7 +39,7 @@ def attention(
     kv_start: int | Tensor | None = None,
     dtype: torch.dtype = torch.float64,
 ) -> tuple[Tensor, Tensor]:
-    """Gives `torch_fm_attn.attention`'s (out, lse), computed in `dtype`. Both are on the CPU, since MPS has no float64."""
+    """Gives `torch_fm_attn.attention`'s (out, lse), computed in `dtype` on the CPU, since MPS has no float64."""
     q, k, v = (tensor.cpu().to(dtype) for tensor in (q, k, v))
     batch, heads, tokens, dim = q.shape
     kv_heads, keys = k.shape[1:3]
