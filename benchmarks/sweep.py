@@ -1,6 +1,6 @@
 """Times every combination of some tiling settings on an NVIDIA GPU, to choose a profile's entries.
 
-    python -m benchmarks.sweep --heads 32/8/128 --keys 4096 32768 --set simdgroups=4,8 keys=2,4 threadgroups_per_core=1,2
+    python -m benchmarks.sweep --heads 32/8/128 --keys 4096 32768 --set simdgroups=4,8 keys=2,4
 
 Several --set options add up. The settings are those of `torch_fm_attn._tuning.tuned`.
 """

@@ -39,8 +39,8 @@ class Workload:
     batch: int = 1
 
     def __str__(self) -> str:
-        shape = "/".join(map(str, self.heads))
-        return f"{str(self.dtype).removeprefix('torch.'):8} {shape:8} B={self.batch:<2} T={self.tokens:<4} S={self.keys:<5}"
+        dtype, shape = str(self.dtype).removeprefix("torch."), "/".join(map(str, self.heads))
+        return f"{dtype:8} {shape:8} B={self.batch:<2} T={self.tokens:<4} S={self.keys:<5}"
 
     @property
     def kv_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """One suite for every device. A test that takes `device` runs on each one present, and skips on the others."""
 
+import os
 import zlib
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch_fm_attn._tuning import tuned
 
 pytest.register_assert_rewrite("support")
+os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC gives no report on registers for code that the driver has cached
 
 # "cuda-apple" is Apple's profile and lowering on an NVIDIA GPU.
 GPUS = [pytest.param(name, marks=getattr(pytest.mark, name.split("-")[0])) for name in ("mps", "cuda", "cuda-apple")]

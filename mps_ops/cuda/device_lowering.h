@@ -140,10 +140,11 @@ FM_FUNC uint4 values_operands(StagedValues values, int inner, int pair, uint lan
   return words;
 }
 
-FM_FUNC void multiply_add(OutputTile& output, const ScoreTile& weights, StagedValues values, uint lane) {
+FM_FUNC void accumulate(OutputTile& output, const Weights& weights, StagedValues values, uint lane) {
+  FM_EACH (row, kRowBlocks) rescale(output, row, weights.of_past[row]);
   FM_EACH (inner, kTileKeys / (2 * kChunkElements)) {
     uint4 weight[kRowBlocks / 2];
-    FM_EACH (row, kRowBlocks / 2) weight[row] = weights_operand(weights, row, inner);
+    FM_EACH (row, kRowBlocks / 2) weight[row] = weights_operand(weights.of_keys, row, inner);
     const auto add_to_column = [&](int column, uint right0, uint right1) {
       FM_EACH (row, kRowBlocks / 2) {
         mma(output.at[2 * row][column], output.at[2 * row + 1][column], weight[row], right0, right1);

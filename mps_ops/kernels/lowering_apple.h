@@ -71,13 +71,20 @@ FM_FUNC ScoreTile multiply_transposed(StagedKeys queries, StagedKeys keys, uint)
   return products;
 }
 
-FM_FUNC void multiply_add(thread OutputTile& output, const thread ScoreTile& weights, StagedValues values, uint) {
+// The tile's product is summed apart from the output, so that rounding errors grow with the tiles and not the keys.
+FM_FUNC void accumulate(thread OutputTile& output, const thread Weights& weights, StagedValues values, uint) {
   FM_EACH (column, kValueBlocks) {
     scheduling_fence();
+    Tile<1> product;
     FM_EACH (key, kKeyBlocks) {
       const ElementBlock value = load_block(values, key, column, false);
       FM_EACH (row, kRowBlocks) {
-        output.at[row][column] = block_multiply_add(output.at[row][column], as_block(weights.at[row][key]), value);
+        product.at[row][0] = block_multiply_add(product.at[row][0], as_block(weights.of_keys.at[row][key]), value);
+      }
+    }
+    FM_EACH (row, kRowBlocks) {
+      FM_EACH (nth, 2) {
+        output.at[row][column][nth] = fma(output.at[row][column][nth], weights.of_past[row], product.at[row][0][nth]);
       }
     }
   }

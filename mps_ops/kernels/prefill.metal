@@ -30,8 +30,8 @@
 
     const StagedValues values = value_stage.receive();
     if (next < work.keys.end) key_stage.request(key_rows, next);
-    const ScoreTile weights = softmax.fold(scores);
-    multiply_add(softmax.output, weights, values, lane);
+    const Weights weights = softmax.fold(scores);
+    accumulate(softmax.output, weights, values, lane);
   }
 
   softmax.store(Results{out, row_max, row_sum}, work, place);

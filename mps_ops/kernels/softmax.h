@@ -34,6 +34,9 @@ struct SoftmaxState {
     return weight;
   }
 
+  // For adding up a run of weights on their own first. Many small terms added to one large sum would lose accuracy.
+  FM_FUNC SoftmaxState with_no_weight() const { return SoftmaxState{to_log2, peak, 0.0f}; }
+
   // What `row_max` holds, given the factor that turns a score into a logit.
   FM_FUNC float reported_max(float unit) const {
     if (sum == 0.0f) return -INFINITY;

@@ -28,6 +28,17 @@ struct Tile {
 
 using ScoreTile = Tile<kKeyBlocks>;
 
+template <int ColumnBlocks>
+FM_FUNC void rescale(thread Tile<ColumnBlocks>& tile, int row, float factor) {
+  FM_EACH (column, ColumnBlocks) tile.at[row][column] *= factor;
+}
+
+// How much each key of a tile counts in a row's output, and how much the output so far still does.
+struct Weights {
+  ScoreTile of_keys;
+  float of_past[kRowBlocks];
+};
+
 // Rows of `Width` elements in threadgroup memory. One chunk of padding puts a column's elements in different banks.
 template <int Width>
 struct StagedRows {

@@ -49,11 +49,6 @@ FM_FUNC void hide(thread ScoreTile& scores, const thread Work& work, int first, 
   }
 }
 
-template <int ColumnBlocks>
-FM_FUNC void rescale(thread Tile<ColumnBlocks>& tile, int row, float factor) {
-  FM_EACH (column, ColumnBlocks) tile.at[row][column] *= factor;
-}
-
 struct TileSoftmax {
   // The lanes of a row agree on its peak. Each sums only its own columns, until store().
   SoftmaxState states[kRowBlocks];
@@ -63,17 +58,20 @@ struct TileSoftmax {
     FM_EACH (row, kRowBlocks) states[row] = initial;
   }
 
-  // Moves the states and the output to the new peaks, and returns the scores' weights.
-  FM_FUNC ScoreTile fold(ScoreTile scores) {
+  // Moves the states to the new peaks.
+  FM_FUNC Weights fold(const thread ScoreTile& scores) {
+    Weights weights;
     FM_EACH (row, kRowBlocks) {
       float peak = FM_HIDDEN;
       FM_EACH (key, kKeyBlocks) peak = max(peak, max(scores.at[row][key][0], scores.at[row][key][1]));
-      rescale(output, row, states[row].raise_peak(max_across_row(peak)));
+      weights.of_past[row] = states[row].raise_peak(max_across_row(peak));
+      SoftmaxState tile = states[row].with_no_weight();
       FM_EACH (key, kKeyBlocks) {
-        FM_EACH (nth, 2) scores.at[row][key][nth] = states[row].add(scores.at[row][key][nth]);
+        FM_EACH (nth, 2) weights.of_keys.at[row][key][nth] = tile.add(scores.at[row][key][nth]);
       }
+      states[row].sum += tile.sum;
     }
-    return scores;
+    return weights;
   }
 
   FM_FUNC void store(Results results, const thread Work& work, TileLane place) {
