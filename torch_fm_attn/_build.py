@@ -52,8 +52,10 @@ def recipe(system: str = sys.platform) -> Recipe:
     if system == "darwin":
         target = ("-arch", "arm64", "-mmacosx-version-min=14.0")
         common += target
+        # PyTorch's NEON headers ask to unroll loops that clang cannot.
+        cpu = (*common, "-O3", "-Xpreprocessor", "-fopenmp", "-Wno-pass-failed")
         return Recipe(
-            {"host": common, "cpu": (*common, "-O3", "-Xpreprocessor", "-fopenmp"), "metal": common},
+            {"host": common, "cpu": cpu, "metal": common},
             (*target, "-bundle", "-lomp", "-framework", "Metal", "-framework", "Foundation"),
         )
     if system == "linux":

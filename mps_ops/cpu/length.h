@@ -13,8 +13,8 @@ inline int64_t entry_of(const Length& length, int64_t batch) {
   const at::Tensor& entries = length.per_row;
   if (!entries.defined()) return 0;
   const int64_t index = entries.numel() == 1 ? 0 : batch * entries.stride(0);
-  return entries.scalar_type() == at::kInt ? entries.const_data_ptr<int32_t>()[index]
-                                           : entries.const_data_ptr<int64_t>()[index];
+  return entries.scalar_type() == at::kInt ? elements_of<int32_t>(entries)[index]
+                                           : elements_of<int64_t>(entries)[index];
 }
 
 // Gives -1 for an invalid entry. A huge one stays huge, but leaves room to add a count of tokens.

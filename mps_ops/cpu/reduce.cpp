@@ -10,8 +10,8 @@ namespace fm::cpu {
 
 void reduce(const ReduceCall& call) {
   const int dim = int(call.split_out.size(2));
-  const SplitResults<const float> parts{call.split_max.const_data_ptr<float>(), call.split_sum.const_data_ptr<float>(),
-                                        call.split_out.const_data_ptr<float>(), int(call.split_out.size(1)), dim};
+  const SplitResults<const float> parts{elements_of<float>(call.split_max), elements_of<float>(call.split_sum),
+                                        elements_of<float>(call.split_out), int(call.split_out.size(1)), dim};
   float* const out = call.out.mutable_data_ptr<float>();
   const int64_t head_stride = call.out.stride(0), dim_stride = call.out.stride(1);
   at::parallel_for(0, call.out.size(0), parts.merge_grain(), [&](int64_t begin, int64_t end) {

@@ -1,7 +1,7 @@
 // Views of strided memory.
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include "host/call.h"
 
 namespace fm::cpu {
 
@@ -19,8 +19,7 @@ struct Rows {
 template <typename T>
 class Heads {
  public:
-  explicit Heads(const at::Tensor& tensor)
-      : data_(static_cast<const T*>(tensor.const_data_ptr())), strides_(tensor.strides().data()) {}
+  explicit Heads(const at::Tensor& tensor) : data_(elements_of<T>(tensor)), strides_(tensor.strides().data()) {}
 
   Rows<T> of(int64_t batch, int64_t head) const {
     return {data_ + batch * strides_[0] + head * strides_[1], strides_[2]};

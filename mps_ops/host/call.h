@@ -7,6 +7,12 @@
 
 namespace fm {
 
+// Not `const_data_ptr<T>()`: newer clangs mangle that template to a name that torch 2.11 does not export.
+template <typename T>
+const T* elements_of(const at::Tensor& tensor) {
+  return static_cast<const T*>(tensor.const_data_ptr());
+}
+
 // A length or position for each batch row: offset + per_row[b].
 struct Length {
   int offset = 0;

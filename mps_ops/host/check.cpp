@@ -124,7 +124,7 @@ at::Tensor checked_lengths(Argument lengths, Argument reference, int64_t batch, 
   if (range && given.is_cpu()) {
     const at::Tensor values = given.to(at::kLong).contiguous();
     for (int64_t row = 0; row < values.numel(); ++row) {
-      check_length(lengths.name, values.const_data_ptr<int64_t>()[row], *range);
+      check_length(lengths.name, elements_of<int64_t>(values)[row], *range);
     }
   }
   return given.scalar_type() == at::kInt || given.scalar_type() == at::kLong ? given : given.to(at::kLong);

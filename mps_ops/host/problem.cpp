@@ -1,8 +1,8 @@
 #include "host/problem.h"
 
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
+#include <limits>
 
 namespace fm {
 namespace {
@@ -54,7 +54,7 @@ bool is_readable_in_place(const at::Tensor& rows) {
 
 AttentionProblem problem_of(const AttentionCall& call, const AttentionResults& results) {
   // GPUs flush a subnormal scale to zero, and zero times the -inf of a hidden score would be NaN.
-  const int sign = std::abs(call.scale) < FLT_MIN ? 0 : call.scale > 0 ? 1 : -1;
+  const int sign = std::abs(call.scale) < std::numeric_limits<float>::min() ? 0 : call.scale > 0 ? 1 : -1;
   const double magnitude = sign ? std::abs(call.scale) : 1;
   const int64_t out_bytes = results.out.element_size();
   return {.element = type_of(call.q),
@@ -82,7 +82,7 @@ AttentionProblem problem_of(const AttentionCall& call, const AttentionResults& r
                      .split_length = call.fixed_splits ? call.fixed_splits->length : 0,
                      .writes_stats = results.row_max.defined(),
                      .scale = float(magnitude),
-                     .scale_log2 = float(std::min<double>(magnitude * M_LOG2E, FLT_MAX))}};
+                     .scale_log2 = float(std::min<double>(magnitude * M_LOG2E, std::numeric_limits<float>::max()))}};
 }
 
 ReduceProblem problem_of(const ReduceCall& call) {
