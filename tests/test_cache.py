@@ -119,6 +119,21 @@ def test_length_is_the_truth(device):
     assert_accurate(cache(*span(4, 6)), q[:, :, 4:6], k, v, causal=True, kv_len=6)
 
 
+def test_a_replaced_length_is_the_truth_too():
+    (q, k, v), _ = sequence("cpu", 4)
+    cache = new_cache("cpu", 4)
+    cache.keys, cache.values, cache.length = k, v, torch.tensor(4, dtype=torch.int32)
+    assert_accurate(cache.attend(q), q, k, v, causal=True)
+
+
+def test_a_refused_append_does_not_grow_the_cache():
+    cache = new_cache("cpu", None)
+    keys = cache.keys
+    with pytest.raises(ValueError, match="head count 1"):
+        cache.append(*torch.zeros(2, 2, 1, 1000, 64))
+    assert cache.keys is keys
+
+
 def test_as_a_module(device):
     (q, k, v), span = sequence("cpu", 9)
     with torch.inference_mode():

@@ -67,6 +67,13 @@ def test_one_tensor_on_another_device(gpu, name):
         fa.attention(**{key: value if key == name else value.to(gpu) for key, value in arguments.items()})
 
 
+@pytest.mark.parametrize("name", ["q", "v", "kv_len"])
+def test_one_tensor_on_the_meta_device(name):
+    arguments = dict(zip(("q", "k", "v", "kv_len"), (*make_inputs((4, 2, 64), 3, 10), lengths(5, 5)), strict=True))
+    with pytest.raises(ValueError, match="cpu and meta"):
+        fa.attention(**arguments | {name: arguments[name].to("meta")})
+
+
 @pytest.mark.parametrize("options", [{"kv_len": lengths(3, 11)}, {"kv_len": lengths(-1)}, {"kv_start": lengths(0, -1)}])
 def test_lengths_in_a_cpu_tensor_are_checked(options):
     with pytest.raises(ValueError, match=r"kv_(len|start) is (11|-1)"):
@@ -92,6 +99,8 @@ BAD_OPS = [
     (ValueError, r"k_new has shape \[2, 64\]", lambda q, k, v: ops.kv_append(q[0, :2], q[0, :2], k, v, 0)),
     (ValueError, "no slots", lambda q, k, v: ops.kv_append(q[:, :2], q[:, :2], k[:, :0], v[:, :0], 0)),
     (ValueError, "k_cache overlaps v_cache", lambda q, k, v: ops.kv_append(q[:, :2], q[:, :2], k, k, 0)),
+    (ValueError, "overlaps v_cache", lambda q, k, v: ops.kv_append(q[:, :2], q[:, :2], k[:, :8], k[:, :8], 0)),
+    (ValueError, "one device", lambda q, k, v: ops.kv_append(q[:, :2], q[:, :2], k, v, lengths(0).to("meta"))),
     (ValueError, "share memory", lambda q, k, v: ops.kv_append(q[:, :2], q[:, :2], k, expanded(v, 0, 2), 0)),
     (ValueError, "seq_len is 33, .* at most 32, .* plan", lambda q, k, v: ops.flash_decode(q[0], k, v, 33, 2, 16)),
     (ValueError, "seq_len is 41, .* at most 40, .*max_seq", lambda q, k, v: ops.flash_decode(q[0], k, v, 41, 3, 16)),

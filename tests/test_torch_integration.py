@@ -88,6 +88,20 @@ def test_forward_works_on_tensors_that_require_a_gradient_and_backward_raises(de
         out.sum().backward()
 
 
+@pytest.mark.parametrize("forward", FORWARDS)
+def test_forward_mode_differentiation_raises(forward):
+    q, k, v = make_inputs((9, 3, 64), 5, 5)
+    with pytest.raises(NotImplementedError, match="no forward-mode"):
+        torch.func.jvp(lambda v: FORWARDS[forward](q, k, v), (v,), (torch.ones_like(v),))
+
+
+def test_out_is_returned_for_inputs_that_require_a_gradient():
+    out = torch.empty(5, 9, 64)
+    assert ops.flash_prefill(uniform(5, 9, 64).requires_grad_(), *uniform(2, 3, 5, 64), 0, out=out) is out
+    with pytest.raises(NotImplementedError, match="no backward"):
+        out.sum().backward()
+
+
 @pytest.mark.parametrize("forward", ["attention", "prefill"])
 def test_the_same_holds_when_compiled(forward):
     inputs = [tensor.requires_grad_() for tensor in make_inputs((9, 3, 64), 5, 5)]
@@ -154,6 +168,18 @@ def test_an_overfull_compiled_cache_gives_nan_until_it_is_rolled_back(device):
     cache.rollback(3)
     assert_accurate(cache(*inputs[3]), inputs[3][0], *whole[1:], causal=True, kv_len=4)
     assert_accurate(cache.attend(inputs[3][0]), inputs[3][0], *whole[1:], causal=True, kv_len=4)
+
+
+def test_too_long_a_compiled_rollback_gives_nan_until_a_reset(device):
+    whole, inputs = steps(device, 4)
+    cache = fa.KVCache(1, 1, 64, 8, device=device)
+    cache(*whole)
+    torch.compile(cache.rollback, backend="aot_eager", fullgraph=True)(6)
+    assert torch.compile(cache, backend="aot_eager", fullgraph=True)(*whole).isnan().all()
+    with pytest.raises(ValueError, match="reset"):
+        cache(*inputs[0])
+    cache.reset()
+    assert_accurate(cache(*whole), *whole, causal=True)
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -13,6 +14,9 @@ def require_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} is a {type(value).__name__}, but it must be a tensor")
+        # PyTorch would silently drop the tangent.
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+            raise NotImplementedError(f"{name} has a tangent, but torch_fm_attn has no forward-mode derivative")
 
 
 def integer(name: str, value: Any, allowed: str = "an int") -> int:

@@ -8,6 +8,7 @@ from ._attention import op_arguments, run_attention
 from ._rules import depending_on
 
 _MAX_TOKENS = 1 << 24
+_BROKEN_LENGTH = -(1 << 30)  # later appends leave it negative, so that the output stays NaN
 _FIRST_CAPACITY = 256  # of a growing cache
 _GROWING_IN_GRAPH = "a growing KVCache cannot be compiled, exported or captured: give it a capacity"
 
@@ -18,19 +19,21 @@ class _HostLength:
     It is a plain object so that torch.export, which restores a module's attributes after tracing, leaves it marked.
     """
 
-    def __init__(self) -> None:
-        self.value = 0
-        self.version = 0  # of the length tensor when `value` was right; any other write to the tensor changes it
+    def __init__(self, length: Tensor) -> None:
+        self.note(length, 0)
         self.in_graph = False  # a graph may advance the length unseen, at any time from then on
 
     def read(self, length: Tensor) -> int:
-        if self.in_graph or length.is_inference() or length._version != self.version:
+        if self.in_graph or length is not self.tensor or length.is_inference() or length._version != self.version:
             self.note(length, int(length))
+        if self.value < 0:
+            raise ValueError("the cache's length is negative, as after too long a rollback in a graph: reset() it")
         return self.value
 
     def note(self, length: Tensor, value: int) -> None:
         self.value = value
-        self.version = -1 if length.is_inference() else length._version
+        self.tensor = length
+        self.version = -1 if length.is_inference() else length._version  # any other write to the tensor changes it
 
 
 class KVCache(nn.Module):
@@ -81,7 +84,7 @@ class KVCache(nn.Module):
             for name, dim in (("keys", head_dim), ("values", value_dim)):
                 self.register_buffer(name, torch.empty(*rows, slots, dim, dtype=dtype, device=device), persistent=False)
             self.register_buffer("length", torch.zeros((), dtype=torch.int32, device=device), persistent=False)
-        self._host_length = _HostLength()
+        self._host_length = _HostLength(self.length)
 
     def extra_repr(self) -> str:
         batch, kv_heads, _, head_dim = self.keys.shape
@@ -113,9 +116,12 @@ class KVCache(nn.Module):
         """Forgets the last n tokens."""
         n = integer_at_least("n", n, 0)
         length = self._known_length()
-        if length is not None and n > length:
+        if length is None:
+            self.length.copy_((self.length - n).where(self.length >= n, _BROKEN_LENGTH))
+        elif n > length:
             raise ValueError(f"n is {n}, but the cache holds only {length} tokens")
-        self._advance(length, -n)
+        else:
+            self._advance(length, -n)
 
     def reset(self) -> None:
         """Forgets every token, and keeps the buffers."""
@@ -166,13 +172,15 @@ class KVCache(nn.Module):
         if k.dim() != 4:
             raise ValueError(f"k has shape {list(k.shape)}, but it must have the 4 dimensions [B, Hkv, T, D]")
         tokens = k.shape[2]
-        if length is not None and length + tokens > self.keys.shape[2]:
-            self._grow(length, tokens)
+        grows = length is not None and length + tokens > self.keys.shape[2]
+        keys, values = self._grown(length or 0, tokens) if grows else (self.keys, self.values)
         k, v = (self._stored(rows.detach() if rows.requires_grad else rows) for rows in (k, v))
-        torch.ops.fm_attn.cache_append.default(k, v, self.keys, self.values, self.length)
+        torch.ops.fm_attn.cache_append.default(k, v, keys, values, self.length)
+        if grows:
+            self.keys, self.values = keys, values
         return tokens
 
-    def _grow(self, length: int, tokens: int) -> None:
+    def _grown(self, length: int, tokens: int) -> list[Tensor]:
         limit = self.capacity or _MAX_TOKENS
         if length + tokens > limit:
             raise ValueError(f"the cache holds {length} tokens, so {tokens} more would pass its capacity of {limit}")
@@ -181,7 +189,7 @@ class KVCache(nn.Module):
             grown = [old.new_empty(*old.shape[:2], slots, old.shape[3]) for old in (self.keys, self.values)]
         for new, old in zip(grown, (self.keys, self.values), strict=True):
             new[:, :, :length] = old[:, :, :length]
-        self.keys, self.values = grown
+        return grown
 
     def _advance(self, length: int | None, tokens: int) -> None:
         self.length.add_(tokens)

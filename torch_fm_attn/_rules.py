@@ -8,8 +8,16 @@ from torch import Tensor
 from . import _native  # noqa: F401
 
 
+def _require_one_device(*arguments: object) -> None:
+    """A fake also runs when just one tensor is on the meta device, and its empty result would pass for a real one."""
+    devices = {str(argument.device) for argument in arguments if isinstance(argument, Tensor)}
+    if len(devices) > 1:
+        raise ValueError(f"the tensors are on {' and '.join(sorted(devices))}, but they must all be on one device")
+
+
 @torch.library.register_fake("fm_attn::attention")
 def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object) -> tuple[Tensor, Tensor, Tensor]:
+    _require_one_device(q, k, v, *options, *named_options.values())
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if tensor.dim() != 4:
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but it must have 4 dimensions")
@@ -25,6 +33,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object
 
 def _writes_in_place(*arguments: object, **named_arguments: object) -> None:
     """These ops return nothing, so there is no shape to compute."""
+    _require_one_device(*arguments, *named_arguments.values())
 
 
 for _name in ("cache_append", "kv_append", "flash_decode", "flash_decode_reduce", "flash_prefill"):
@@ -66,7 +75,10 @@ class _NoGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
         _remember(ctx, inputs)
-        return result.clone()
+        if torch.compiler.is_compiling():
+            return result.clone()  # mark_dirty cannot be traced
+        ctx.mark_dirty(result)
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -67,8 +67,12 @@ void check_writable(Argument target, std::initializer_list<Argument> others) {
                     target.tensor.strides(), ", but it is written, so its elements must not share memory");
   for (const Argument& other : others) {
     const at::MemOverlapStatus overlap = at::get_overlap_status(target.tensor, other.tensor);
-    TORCH_CHECK_VALUE(overlap != at::MemOverlapStatus::Full && overlap != at::MemOverlapStatus::Partial, target.name,
-                      " overlaps ", other.name, ", but it is written, so it must have memory of its own");
+    // PyTorch gives up on views with gaps, such as the halves of one interleaved buffer. Those may not start together.
+    const bool start_together = overlap == at::MemOverlapStatus::TooHard && target.tensor.is_alias_of(other.tensor) &&
+                                target.tensor.const_data_ptr() == other.tensor.const_data_ptr();
+    TORCH_CHECK_VALUE(
+        overlap != at::MemOverlapStatus::Full && overlap != at::MemOverlapStatus::Partial && !start_together,
+        target.name, " overlaps ", other.name, ", but it is written, so it must have memory of its own");
   }
 }
 
