@@ -25,6 +25,7 @@ INCREMENT = """
         ("fetch the encoder off the queue", "encoder off the queue"),
         ("use the encoder off the queue", "encoder off the queue"),
         ("keep the encoder for a later block", "stale encoder"),
+        ("keep the encoder after a commit", "stale encoder"),
         ("run an op on the queue", "queue re-entered"),
         ("commit off the queue", "commit off the queue"),
         ("throw through dispatch_sync", "exception in dispatch_sync"),
@@ -83,6 +84,20 @@ def test_leaks_are_counted(mistake, leaked):
 def test_bad_dispatch_is_reported(first_element, options, fault):
     with pytest.raises(RuntimeError, match=rf"\[{fault}\]"):
         harness.launch(INCREMENT, "increment", [torch.zeros(4, device="mps")[first_element:]], **options)
+
+
+def test_pipelines_thread_limit_can_be_lowered(monkeypatch):
+    monkeypatch.setenv("FM_ATTN_SIMULATED_MAX_THREADS", "32")
+    with pytest.raises(RuntimeError, match=r"\[oversized threadgroup\].*allows 32 threads"):
+        harness.launch(INCREMENT, "increment", [torch.zeros(2, device="mps")], threads=(64, 1, 1))
+
+
+def test_commit_is_counted_and_runs_nothing():
+    torch.mps.synchronize()
+    before = simulator.counters()
+    harness.make_mistake("none, and commit")
+    after = simulator.counters()
+    assert (after.commits, after.live_buffers) == (before.commits + 1, before.live_buffers + 1)
 
 
 def test_unknown_function_is_an_error():

@@ -52,8 +52,10 @@ def test_collectives():
     assert torch.equal(run(body, mine.repeat(7, 1, 1), threads=(64, 1, 1)), torch.stack(expected))
 
 
+@pytest.mark.parametrize("layout", ["apple", "other"])
 @pytest.mark.parametrize("dtype", ELEMENTS)
-def test_matrix_product_and_lane_layout(dtype):
+def test_matrix_product_and_lane_layout(dtype, layout, monkeypatch):
+    monkeypatch.setenv("FM_ATTN_SIMULATED_MATRIX_LAYOUT", layout)
     # The coordinates are computed as in PyTorch's and MLX's kernels, not as in the simulator's header.
     body = f"""
     using T = {ELEMENTS[dtype]};
@@ -64,11 +66,13 @@ def test_matrix_product_and_lane_layout(dtype):
     simdgroup_multiply_accumulate(product, a, b, product);
     const int quad = lane / 4, row = (quad & 4) + lane / 2 % 4, column = (quad & 2) * 2 + lane % 2 * 2;
     for (int j = 0; j < 2; ++j) x[128 + row * 8 + column + j] = T(product.thread_elements()[j]);
-    simdgroup_store(b, x + 192);
+    simdgroup_matrix<T, 8, 8> narrowed;
+    for (int j = 0; j < 2; ++j) narrowed.thread_elements()[j] = T(product.thread_elements()[j]);
+    simdgroup_store(narrowed, x + 192);
     """
-    a, b, product, stored = run(body, torch.randint(-4, 5, (4, 8, 8)).to(dtype)).float()
-    assert torch.equal(product, a @ b.T + 3 * torch.eye(8))
-    assert torch.equal(stored, b.T)
+    a, b, by_lane, stored = run(body, torch.randint(-4, 5, (4, 8, 8)).to(dtype)).float()
+    assert torch.equal(stored, a @ b.T + 3 * torch.eye(8))
+    assert torch.equal(by_lane, stored) == (layout == "apple")
 
 
 def test_narrowing_rounds_to_even():

@@ -8,12 +8,18 @@
     runner/          runs a dispatch, one fiber per thread
     startup/         the sitecustomize that activates all this in each Python process
 
-It imitates macOS 15, or the major version in the environment variable FM_ATTN_SIMULATED_MACOS.
+These environment variables make it another kind of Mac. They are read at every use, so a test can set them.
+
+    FM_ATTN_SIMULATED_MACOS          the major version of macOS, in place of 15
+    FM_ATTN_SIMULATED_MAX_THREADS    caps every pipeline's maxTotalThreadsPerThreadgroup, as register pressure does
+    FM_ATTN_SIMULATED_SIMD_WIDTH     what threadExecutionWidth reports; kernels still run 32 lanes wide
+    FM_ATTN_SIMULATED_MATRIX_LAYOUT  `other` keeps simdgroup_matrix consistent but gives lanes other elements. It
+                                     counts when a dispatch runs, which is at the next wait.
 """
 
 from collections import namedtuple
 
-Counters = namedtuple("Counters", "live_objects live_buffers libraries pipelines dispatches synchronizations")
+Counters = namedtuple("Counters", "live_objects live_buffers libraries pipelines dispatches synchronizations commits")
 Counters.__doc__ = """What the device has seen in this process.
 
 live_objects: Objective-C objects alive now, other than buffers.
@@ -21,6 +27,7 @@ live_buffers: buffers alive now. Pending dispatches keep theirs, so synchronise 
 libraries, pipelines: made so far, whether or not the disk cache had them.
 dispatches: encoded so far.
 synchronizations: waits for the stream so far. Every aten op but a view or an allocation is one.
+commits: calls of MPSStream::synchronize(SyncType::COMMIT) so far. Each ends the encoder, and runs nothing.
 """
 
 

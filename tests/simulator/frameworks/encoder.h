@@ -20,16 +20,19 @@ struct Dispatch {
   Extent threads_per_threadgroup = {};
 };
 
+// Runs the dispatches of all encoders so far. The caller is on the stream's queue.
+void run_encoded();
+
 }  // namespace simulator
 
 // The stream's encoder. It only records; nothing runs until the stream is synchronised.
 @interface SimulatedEncoder : NSObject <MTLComputeCommandEncoder> {
   dispatch_queue_t queue;
   uint64_t lentToBlock;
+  bool ended;
   simulator::Dispatch next;
-  std::vector<simulator::Dispatch> encoded;
 }
 - (instancetype)initWithQueue:(dispatch_queue_t)serialQueue;
 - (void)lendToCurrentBlock;
-- (void)runEncoded;
+- (void)endAtCommit;
 @end

@@ -11,6 +11,8 @@ namespace {
 constexpr NSUInteger kMaxInlineBytes = 4096;
 constexpr NSUInteger kConstantOffsetAlignment = 4;
 
+auto& encoded = *new std::vector<Dispatch>;
+
 std::optional<Binding>& slot(Dispatch& dispatch, NSUInteger index) {
   if (index >= kBufferSlots) {
     fault("bad slot", "buffer index ", index, " is not below ", kBufferSlots);
@@ -52,6 +54,7 @@ Extent checked_extent(MTLSize size, const char* role) {
 void execute(Dispatch& dispatch) {
   const auto& [kernel, constants] = dispatch.pipeline.get()->specialisation;
   Launch launch = {kernel, constants, {}, dispatch.threadgroups, dispatch.threads_per_threadgroup};
+  launch.other_matrix_layout = has_other_matrix_layout();
   for (const BufferArgument* argument = kernel->arguments; argument->name; ++argument) {
     Binding& binding = *dispatch.slots[argument->index];
     const id<MTLBuffer> buffer = binding.buffer.get();
@@ -61,6 +64,14 @@ void execute(Dispatch& dispatch) {
 }
 
 }  // namespace
+
+// A fault abandons the dispatches after it, like a failed command buffer.
+void run_encoded() {
+  for (Dispatch& dispatch : std::exchange(encoded, {})) {
+    execute(dispatch);
+  }
+}
+
 }  // namespace simulator
 
 using simulator::fault;
@@ -76,6 +87,7 @@ using simulator::fault;
   if (!queue->is_current()) {
     fault("encoder off the queue", "commandEncoder() was called outside a block on the stream's queue");
   }
+  ended = false;
   // Between two blocks PyTorch may have encoded its own kernels, or started another encoder.
   if (std::exchange(lentToBlock, queue->blocks_entered) != queue->blocks_entered) {
     next = {};
@@ -85,6 +97,9 @@ using simulator::fault;
 - (void)checkLent {
   if (!queue->is_current()) {
     fault("encoder off the queue", "the encoder was used outside a block on the stream's queue");
+  }
+  if (ended) {
+    fault("stale encoder", "the encoder was ended by a commit; call commandEncoder() again after one");
   }
   if (lentToBlock != queue->blocks_entered) {
     fault("stale encoder", "the encoder was kept from an earlier block; call commandEncoder() in each");
@@ -132,22 +147,21 @@ using simulator::fault;
 
   const auto [width, height, depth] = threadsPerThreadgroup;
   dispatch.threads_per_threadgroup = simulator::checked_extent(threadsPerThreadgroup, "the threadgroup");
-  if (width * height * depth > kernel.max_threads_per_threadgroup) {
-    fault("oversized threadgroup", "kernel '", kernel.name, "' allows ", kernel.max_threads_per_threadgroup,
-          " threads, not ", width * height * depth);
+  if (const NSUInteger limit = [dispatch.pipeline.get() maxTotalThreadsPerThreadgroup];
+      width * height * depth > limit) {
+    fault("oversized threadgroup", "kernel '", kernel.name, "' allows ", limit, " threads, not ",
+          width * height * depth);
   }
   const auto [x, y, z] = dispatch.threadgroups = simulator::checked_extent(threadgroupsPerGrid, "the grid");
   simulator::checked_extent({x * width, y * height, z * depth}, "the grid, counted in threads,");
 
-  encoded.push_back(std::move(dispatch));
+  simulator::encoded.push_back(std::move(dispatch));
   ++simulator::simulator_counters.dispatches;
 }
 
-// A fault abandons the dispatches after it, like a failed command buffer.
-- (void)runEncoded {
-  for (simulator::Dispatch& dispatch : std::exchange(encoded, {})) {
-    simulator::execute(dispatch);
-  }
+- (void)endAtCommit {
+  ended = true;
+  next = {};
 }
 
 @end

@@ -11,8 +11,11 @@ namespace simulator {
 constexpr char kGpuName[] = "Simulated Apple GPU";
 constexpr unsigned kGpuCores = 10;
 
-// The major version of macOS to imitate: FM_ATTN_SIMULATED_MACOS, or else 15.
+// The environment variables that __init__.py describes. Each is read anew at every use.
 unsigned macos_version();
+unsigned pipeline_thread_limit();
+unsigned reported_simd_width();
+bool has_other_matrix_layout();
 
 // Mirrored by `Counters` in __init__.py.
 struct Counters {
@@ -22,6 +25,7 @@ struct Counters {
   std::atomic<int64_t> pipelines;
   std::atomic<int64_t> dispatches;
   std::atomic<int64_t> synchronizations;
+  std::atomic<int64_t> commits;
 };
 extern "C" Counters simulator_counters;
 

@@ -86,11 +86,11 @@ std::string text_of(NSString* string, const char* role) { return [checked(string
 @implementation SimulatedPipeline
 
 - (NSUInteger)maxTotalThreadsPerThreadgroup {
-  return specialisation.kernel->max_threads_per_threadgroup;
+  return std::min(specialisation.kernel->max_threads_per_threadgroup, simulator::pipeline_thread_limit());
 }
 
 - (NSUInteger)threadExecutionWidth {
-  return simulator::kSimdWidth;
+  return simulator::reported_simd_width();
 }
 
 - (NSUInteger)staticThreadgroupMemoryLength {

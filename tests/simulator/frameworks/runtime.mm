@@ -89,11 +89,6 @@ thread_local std::vector<Pool> pools;
 
 }  // namespace
 
-unsigned macos_version() {
-  const char* version = std::getenv("FM_ATTN_SIMULATED_MACOS");
-  return version ? std::stoi(version) : 15;
-}
-
 id allocate_uncounted(Class type) {
   static SEL construct = sel_registerName(".cxx_construct");
   id object = class_createInstance(type, 0);

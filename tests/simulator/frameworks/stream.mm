@@ -26,6 +26,17 @@ std::exception_ptr run_on(dispatch_queue_t queue, void (^block)()) {
   return thrown;
 }
 
+// Encoders are reused in turn, so one that has ended is not mistaken for its successor.
+SimulatedEncoder* next_encoder(dispatch_queue_t queue) {
+  static std::array<SimulatedEncoder*, 251> encoders;
+  static size_t turn;
+  SimulatedEncoder*& encoder = encoders[turn++ % encoders.size()];
+  if (!encoder) {
+    encoder = [simulator::allocate_uncounted([SimulatedEncoder class]) initWithQueue:queue];
+  }
+  return encoder;
+}
+
 }  // namespace
 
 extern "C" void dispatch_sync(dispatch_queue_t queue, void (^block)()) {
@@ -54,7 +65,7 @@ std::string MPSDevice::getName() const { return simulator::kGpuName; }
 unsigned MPSDevice::getCoreCount() const { return simulator::kGpuCores; }
 
 MPSStream::MPSStream(Stream stream) : _stream(stream), _serialQueue(new dispatch_queue_s) {
-  _commandEncoder = [simulator::allocate_uncounted([SimulatedEncoder class]) initWithQueue:_serialQueue];
+  _commandEncoder = next_encoder(_serialQueue);
 }
 
 id<MTLDevice> MPSStream::device() const { return MPSDevice::getInstance()->device(); }
@@ -68,10 +79,13 @@ void MPSStream::synchronize(SyncType type) {
   if (!_serialQueue->is_current()) {
     simulator::fault("commit off the queue", "synchronize() was called outside a block on the stream's queue");
   }
+  [static_cast<SimulatedEncoder*>(_commandEncoder) endAtCommit];
+  _commandEncoder = next_encoder(_serialQueue);
+  simulator::simulator_counters.commits += type == SyncType::COMMIT;
   // A mere commit promises no result yet, so the work stays pending.
   if (type == SyncType::COMMIT_AND_WAIT) {
     ++simulator::simulator_counters.synchronizations;
-    [static_cast<SimulatedEncoder*>(_commandEncoder) runEncoded];
+    simulator::run_encoded();
   }
 }
 

@@ -45,6 +45,10 @@ Encoder escaped_encoder() {
 // clang-format off
 const std::map<std::string, void (^)(id<MTLBuffer>)> kMistakes = {
   {"none", ^(id<MTLBuffer> buffer) { dispatch_after(buffer, ^(Encoder) {}); }},
+  {"none, and commit", ^(id<MTLBuffer> buffer) {
+    dispatch_after(buffer, ^(Encoder) {});
+    on_queue(^(Encoder) { stream()->synchronize(at::mps::SyncType::COMMIT); });
+  }},
 
   {"fetch the encoder off the queue", ^(id<MTLBuffer>) { stream()->commandEncoder(); }},
   {"use the encoder off the queue", ^(id<MTLBuffer> buffer) { [escaped_encoder() setBuffer:buffer offset:0 atIndex:1]; }},
@@ -52,6 +56,13 @@ const std::map<std::string, void (^)(id<MTLBuffer>)> kMistakes = {
     Encoder kept = escaped_encoder();
     dispatch_queue_t queue = stream()->queue();
     at::mps::dispatch_sync_with_rethrow(queue, ^{ [kept setBuffer:buffer offset:0 atIndex:1]; });
+  }},
+  {"keep the encoder after a commit", ^(id<MTLBuffer> buffer) {
+    on_queue(^(Encoder kept) {
+      stream()->synchronize(at::mps::SyncType::COMMIT);
+      [stream()->commandEncoder() setBuffer:buffer offset:0 atIndex:1];
+      [kept setBuffer:buffer offset:0 atIndex:1];
+    });
   }},
   {"run an op on the queue", ^(id<MTLBuffer>) { on_queue(^(Encoder) { simulator::synchronize(); }); }},
   {"commit off the queue", ^(id<MTLBuffer>) { stream()->synchronize(at::mps::SyncType::COMMIT); }},

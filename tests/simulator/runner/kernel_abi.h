@@ -46,6 +46,7 @@ struct alignas(kExchangeBytes) ExchangeSlot {
 struct Machine {
   ThreadState* running;
   ExchangeSlot* exchange;  // one slot per lane: fill yours, wait for the SIMD-group, then read any
+  bool other_matrix_layout;
   void (*wait_for_simdgroup)(const Site*);
   void (*wait_for_threadgroup)(const Site*);
 };

@@ -163,6 +163,7 @@ void run_threadgroup(const Launch& launch, Extent group, std::span<Thread> threa
 
 void run(const Launch& launch) {
   schedule.launch = &launch;
+  schedule.machine.other_matrix_layout = launch.other_matrix_layout;
   schedule.machine.wait_for_simdgroup = [](const Site* site) { stop_running_thread(Stop::kSimdgroup, site); };
   schedule.machine.wait_for_threadgroup = [](const Site* site) { stop_running_thread(Stop::kThreadgroup, site); };
 

@@ -15,6 +15,7 @@ struct Launch {
   std::array<void*, kBufferSlots> buffers;
   Extent threadgroups;
   Extent threads_per_threadgroup;
+  bool other_matrix_layout = false;
 };
 
 // Runs every threadgroup of the launch to its end, one after another. Calls must not overlap.
