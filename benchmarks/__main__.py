@@ -1,13 +1,14 @@
 """Prints each speed ratio beside its target. A ratio is the peer's time over ours: see docs/performance.md."""
 
 import argparse
-import os
 from dataclasses import dataclass
 from statistics import geometric_mean
 
 import torch
 
-from .timing import bandwidth, best_device, device_name
+from torch_fm_attn._timing import best_device, device_name, is_simulated
+
+from .memory import bandwidth
 from .workload import Workload, measure
 
 SHAPES = ((16, 2, 256), (32, 8, 128), (64, 8, 64))
@@ -80,7 +81,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=["mps", "cuda", "cpu"], default=best_device())
     device = parser.parse_args().device
-    if device == "mps" and os.environ.get("FM_ATTN_SIMULATED") == "1":
+    if is_simulated(device):
         parser.error("the mps device is simulated here, so its times would mean nothing")
     torch.manual_seed(0)
     with torch.inference_mode():

@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import torch_fm_attn as fa
+from torch_fm_attn._timing import microseconds
 from torch_fm_attn._tuning import tuned
 
-from .timing import microseconds
 from .workload import Inputs, Workload, checked_calls, expected_rows, ours
 
 Settings = dict[str, float]

@@ -12,8 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 import torch_fm_attn as fa
+from torch_fm_attn._timing import Call, microseconds
 
-from .timing import Call, microseconds, rotation_bytes
+from .memory import rotation_bytes
 
 Inputs = tuple[Tensor, Tensor, Tensor]
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -6,6 +6,7 @@ import zlib
 import pytest
 import torch
 
+from torch_fm_attn import attention
 from torch_fm_attn._tuning import tuned
 
 pytest.register_assert_rewrite("support")
@@ -22,6 +23,9 @@ def _use(target):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no NVIDIA GPU")
     with tuned(profile):
+        # The first prefill probes the GPU, which would show in tests that count allocations and waits.
+        rows = torch.zeros(1, 1, 9, 64, dtype=torch.float16).to(device)
+        attention(rows, rows, rows)
         yield device
 
 

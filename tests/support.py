@@ -7,12 +7,11 @@ from pathlib import Path
 import torch
 
 import torch_fm_attn as fa
-from torch_fm_attn import reference
+from torch_fm_attn._accuracy import FLOAT32_EPS, Expected
 
 ROOT = Path(__file__).parent.parent
 SIMULATED = os.environ.get("FM_ATTN_SIMULATED") == "1"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-FLOAT32_EPS = 2.0**-23
 GUARD = 512  # elements on each side
 
 
@@ -51,29 +50,14 @@ def same_bits(a, b):
     return a.dtype == b.dtype and torch.equal(a.cpu().contiguous().view(bits), b.cpu().contiguous().view(bits))
 
 
-def largest(tensor):
-    return tensor.abs().max().item() if tensor.numel() else 0.0
-
-
-def largest_score(q, k, scale=None, **lengths):
-    q, k = q.cpu().float(), k.cpu().float()
-    scores = q @ k.repeat_interleave(q.shape[1] // k.shape[1], dim=1).mT
-    visible = reference.visibility(q.shape[0], q.shape[2], k.shape[2], **lengths)
-    return largest(scores.where(visible, 0)) * abs(q.shape[3] ** -0.5 if scale is None else scale)
-
-
 def assert_accurate(out, q, k, v, lse=None, **options):
     """Holds `out`, and `lse` if given, to the float64 definition."""
-    exact, exact_lse = reference.attention(q, k, v, **options)
-    plain, _ = reference.attention(q, k, v, dtype=torch.float32, **options)
-    assert (out.shape, out.dtype) == (exact.shape, q.dtype)
-    score = largest_score(q, k, **options)
-    rounding = FLOAT32_EPS * (16 + 2 * score + math.sqrt(max(q.shape[2], k.shape[2])))
-    bound = 2 * largest(plain.to(q.dtype) - exact) + (torch.finfo(q.dtype).eps / 4 + rounding) * largest(exact)
-    assert largest(out.cpu() - exact) <= bound
+    expected = Expected(q, k, v, **options)
+    assert (out.shape, out.dtype) == (expected.out.shape, q.dtype)
+    assert expected.error_of(out) <= expected.bound
     if lse is not None:
         assert lse.dtype == torch.float32
-        torch.testing.assert_close(lse.cpu().double(), exact_lse, rtol=4 * FLOAT32_EPS, atol=4 * rounding)
+        torch.testing.assert_close(lse.cpu().double(), expected.lse, rtol=4 * FLOAT32_EPS, atol=4 * expected.rounding)
 
 
 def on_device(options, device):

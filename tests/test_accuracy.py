@@ -6,9 +6,10 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DTYPES, assert_accurate, attend, check_attention, guarded, kernels, largest, make_inputs
+from support import DTYPES, assert_accurate, attend, check_attention, guarded, kernels, make_inputs
 
 from torch_fm_attn import reference
+from torch_fm_attn._accuracy import largest
 from torch_fm_attn._tuning import tuned
 
 KEY_COUNTS = [1, 2, 16, 17, 513, 4097]

@@ -62,6 +62,11 @@ def test_append_variants_compile(compile_for_cuda, dim):
     assert spilled_bytes(compile_for_cuda(launch.variant, 90)) == 0
 
 
+def test_the_probe_compiles(compile_for_cuda):
+    (launch,) = parse_plan(torch.ops.fm_attn_internal.explain_probe()).launches
+    assert spilled_bytes(compile_for_cuda(launch.variant, 90)) == 0
+
+
 def test_a_variant_that_does_not_compile_gives_the_compilers_message(compile_for_cuda):
     q = meta(1, 2, 64, 64, dtype=torch.float16)
     with tuned("nvidia", cores=1, simdgroup_rows=8), pytest.raises(RuntimeError, match="an mma takes 16 rows"):
@@ -69,7 +74,7 @@ def test_a_variant_that_does_not_compile_gives_the_compilers_message(compile_for
 
 
 def test_one_cuda_graph_serves_every_step(cuda):
-    """No call precedes the capture, so this head size is also compiled and loaded during it."""
+    """No call with this head size precedes the capture, so it is also compiled and loaded during it."""
     whole = [tensor.to(cuda) for tensor in make_inputs((10, 2, 96), 300, 300, dtype=torch.float16, peaked=True)]
     cache = fa.KVCache(2, 2, 96, 512, dtype=torch.float16, device=cuda)
     inputs = [tensor[:, :, :1].clone() for tensor in whole]

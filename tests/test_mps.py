@@ -35,6 +35,7 @@ def test_a_call_encodes_its_plan_and_never_waits(tokens):
 
     q, k, v = (tensor.to("mps") for tensor in make_inputs((9, 3, 64), tokens, 300))
     kv_len = torch.tensor([300, 70]).to("mps")
+    fa.attention(q, k, v)  # the first prefill probes the GPU
     before = settled_counters()
     fa.attention(q, k, v, kv_len=kv_len)
     after = simulator.counters()

@@ -84,3 +84,20 @@ def test_bad_tuning_is_refused(arguments, message):
 def test_a_tiling_beyond_the_memory_limit_is_refused():
     with tuned("apple", cores=10, keys=128), pytest.raises(RuntimeError, match="allows 32768"):
         plan((32, 8, 128), 64, 64)
+
+
+def test_long_work_is_cut_into_command_buffers_of_half_a_second_on_apple_gpus():
+    def command_buffers(profile, cores, *problem):
+        with tuned(profile, cores=cores):
+            return plan(*problem).launches[0].command_buffers
+
+    long_prefill = ((32, 32, 128), 2048, 131072)  # 4.4 TFLOP, or 7 s at a quarter of an 8-core M1's peak
+    assert command_buffers("apple", 8, *long_prefill) == 16
+    assert command_buffers("apple", 80, *long_prefill) == 2
+    assert command_buffers("nvidia", 132, *long_prefill) == 1
+    assert command_buffers("apple", 8, (32, 8, 128), 1, 131072) == 1
+
+
+def test_no_threadgroup_outlasts_a_command_buffer():
+    with tuned("apple", cores=8):
+        assert plan((32, 8, 128), 512, 2**24).splits == 28

@@ -18,13 +18,15 @@ class Launch:
     threadgroup_bytes: int
     tile_rows: int
     tile_keys: int
+    command_buffers: int
     variant: tuple[int, ...] = field(repr=False)  # opaque: equal for launches that share compiled code
 
     def __str__(self) -> str:
         tile = f"tile {self.tile_rows} rows x {self.tile_keys} keys, " if self.tile_rows else ""
         grid = " x ".join(map(str, self.grid))
         memory = f"{self.threadgroup_bytes} bytes of threadgroup memory"
-        return f"{self.kernel}: {tile}grid {grid}, {self.threads} threads, {memory}"
+        cut = f", in {self.command_buffers} command buffers" if self.command_buffers > 1 else ""
+        return f"{self.kernel}: {tile}grid {grid}, {self.threads} threads, {memory}{cut}"
 
 
 @dataclass(frozen=True)

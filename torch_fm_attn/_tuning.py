@@ -14,8 +14,9 @@ _stack: list[tuple[str, dict[str, float]]] = [("", {})]
 def tuned(profile: str | None = None, **settings: float) -> Iterator[None]:
     """Plans with `profile` ("apple" or "nvidia") and `settings`, on top of those of any enclosing block.
 
-    The settings are `cores`, `splits`, `decode_rows` and the fields of `Tiling` in mps_ops/host/profile.h. Apple's
-    profile also runs on an NVIDIA GPU. With a profile and `cores`, `explain` takes meta tensors.
+    The settings are `cores`, `splits`, `decode_rows`, `products_per_core` and the fields of `Tiling` in
+    mps_ops/host/profile.h. Apple's profile also runs on an NVIDIA GPU. With a profile and `cores`, `explain`
+    takes meta tensors.
     """
     outer_profile, outer_settings = _stack[-1]
     inner = (profile or outer_profile, outer_settings | {name: float(value) for name, value in settings.items()})

@@ -5,7 +5,6 @@
 #include <torch/library.h>
 #include <unistd.h>
 
-#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <sstream>
@@ -122,10 +121,7 @@ void store(const Job& job, const std::string& cubin) {
 
 // Fills the cache ahead of use, and gives the compiler's report. `words` is a variant as `explain` gives it.
 std::string compile_and_report(std::vector<int64_t> words, int64_t architecture) {
-  const std::vector<int> narrow(words.begin(), words.end());
-  Variant variant;
-  TORCH_CHECK_VALUE(narrow.size() * sizeof(int) == sizeof variant, "fm_attn: that is not a kernel variant");
-  std::memcpy(static_cast<void*>(&variant), narrow.data(), sizeof variant);
+  const Variant variant = variant_from(words);
   const Job job(variant, int(architecture));
   const Compiled compiled = compile(job, variant);
   store(job, compiled.cubin);

@@ -108,32 +108,24 @@ class Card {
   std::unordered_map<Variant, Handle, HashBytes> functions_;
 };
 
-// The arguments are those of `entry` in device_entry.h. A grid beyond CUDA's limits goes in pieces.
+// The arguments are those of `entry` in device_entry.h.
 void enqueue(Handle function, const Launch& launch, const Operands& operands, Handle stream, bool starts_early) {
   std::array<const void*, FM_SLOT_COUNT> slots = {};
   for (const Binding& binding : launch.bindings) {
     if (binding.operand == Operand::none) continue;
     slots[binding.slot] = static_cast<const char*>(operands[binding.operand].const_data_ptr()) + binding.byte_offset;
   }
-  const Grid& grid = launch.grid;
   const Library& library = launch.variant.library;
-  for (int64_t z = 0; z < grid.z; z += kLargestGrid.z) {
-    for (int64_t y = 0; y < grid.y; y += kLargestGrid.y) {
-      for (int64_t x = 0; x < grid.x; x += kLargestGrid.x) {
-        unsigned origin[] = {unsigned(x), unsigned(y), unsigned(z)};
-        void* arguments[] = {const_cast<char*>(launch.param_bytes().data()), slots.data(), origin};
-        const LaunchConfig config = {
-            {unsigned(std::min(grid.x - x, kLargestGrid.x)), unsigned(std::min(grid.y - y, kLargestGrid.y)),
-             unsigned(std::min(grid.z - z, kLargestGrid.z))},
-            {unsigned(library.threads), 1, 1},
-            unsigned(library.threadgroup_bytes),
-            stream,
-            &kMayStartEarly,
-            starts_early};
-        check(driver().launch(&config, function, arguments, nullptr));
-      }
-    }
-  }
+  for_each_piece(launch, kLargestGrid, [&](Grid size, std::string_view params) {
+    void* arguments[] = {const_cast<char*>(params.data()), slots.data()};
+    const LaunchConfig config = {.grid = {unsigned(size.x), unsigned(size.y), unsigned(size.z)},
+                                 .threads = {unsigned(library.threads), 1, 1},
+                                 .shared_bytes = unsigned(library.threadgroup_bytes),
+                                 .stream = stream,
+                                 .attributes = &kMayStartEarly,
+                                 .attribute_count = starts_early};
+    check(driver().launch(&config, function, arguments, nullptr));
+  });
 }
 
 class CudaGpu final : public Gpu {

@@ -25,13 +25,11 @@ struct Slots {
   void* at[FM_SLOT_COUNT];
 };
 
-// `origin` is the first threadgroup of this piece of the grid.
 extern "C" __global__ void __maxnreg__(FM_REGISTERS)
-    entry(const __grid_constant__ KernelEntry::Params params, const Slots slots, const uint3 origin) {
-  const uint3 group = {origin.x + blockIdx.x, origin.y + blockIdx.y, origin.z + blockIdx.z};
+    entry(const __grid_constant__ KernelEntry::Params params, const Slots slots) {
 #if __CUDA_ARCH__ >= 900
   // A plan's later launch may be started early, to hide its latency. It waits here for the earlier one's writes.
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
-  KernelEntry::call<FM_KERNEL>(group, params, slots.at);
+  KernelEntry::call<FM_KERNEL>(blockIdx, params, slots.at);
 }

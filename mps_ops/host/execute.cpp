@@ -4,6 +4,7 @@
 
 #include "cpu/cpu.h"
 #include "host/gpu.h"
+#include "host/probe.h"
 #include "host/problem.h"
 #include "host/tuning.h"
 
@@ -18,6 +19,7 @@ void execute(AttentionCall call, const AttentionResults& results) {
   if (device.is_cpu()) return cpu::attend(call, results);
 
   const Plan plan = plan_attention(problem_of(call, results), TunedTarget(device).get());
+  if (plan.launches.front().variant.library.lowering == Lowering::apple) require_apple_lane_layout(device);
   // Freeing this once the launches are queued is safe: the allocator reuses it only for later work on the stream.
   const at::Tensor scratch =
       plan.scratch_bytes ? at::empty({plan.scratch_bytes}, call.q.options().dtype(at::kByte)) : at::Tensor();

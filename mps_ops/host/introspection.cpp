@@ -2,8 +2,6 @@
 // these.
 #include <torch/library.h>
 
-#include <cstring>
-
 #include "host/check.h"
 #include "host/ops.h"
 #include "host/problem.h"
@@ -21,12 +19,11 @@ std::string json_list(const Items& items, ToJson to_json) {
 
 std::string launch_json(const Launch& launch) {
   const Library& library = launch.variant.library;
-  std::array<int, sizeof(Variant) / sizeof(int)> words;
-  std::memcpy(words.data(), &launch.variant, sizeof(Variant));
   return c10::str(R"({"kernel": ")", name_of(library.kernel), R"(", "grid": [)", launch.grid.x, ", ", launch.grid.y,
                   ", ", launch.grid.z, R"(], "threads": )", library.threads, R"(, "threadgroup_bytes": )",
                   library.threadgroup_bytes, R"(, "tile_rows": )", library.rows, R"(, "tile_keys": )",
-                  keys_per_step(library), R"(, "variant": [)", c10::Join(", ", words), "]}");
+                  keys_per_step(library), R"(, "command_buffers": )", launch.command_buffers(), R"(, "variant": [)",
+                  c10::Join(", ", words_of(launch.variant)), "]}");
 }
 
 std::string plan_json(const Plan& plan, const std::string& profile, const std::vector<const char*>& copies) {
@@ -80,6 +77,9 @@ TORCH_LIBRARY_FRAGMENT(fm_attn_internal, library) {
               [](std::string name, int64_t size) { check_head_size(name, size); });
   library.def(("explain" + attention_arguments + " -> str").c_str(), &explain);
   library.def("explain_append(Tensor k_new, Tensor v_new, Tensor k_cache, Tensor v_cache) -> str", &explain_append);
+  library.def("explain_probe() -> str", [] { return plan_json(plan_probe(), "any", {}); });
+  library.def("metal_source(int[] variant) -> str",
+              [](std::vector<int64_t> words) { return source_of(variant_from(words).library); });
   library.def("tune(str profile, Dict(str, float) settings) -> ()", &tune);
 }
 

@@ -1,8 +1,10 @@
 // A plan is plain data: the launches that carry out one call, in order.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
 
+#include <optional>
 #include <variant>
 
 #include "host/variant.h"
@@ -46,16 +48,16 @@ struct Grid {
 struct Launch {
   Variant variant;
   Grid grid;
-  std::variant<AttentionParams, ReduceParams, AppendParams> params;
+  std::variant<AttentionParams, ReduceParams, AppendParams, ProbeParams> params;
   c10::SmallVector<Binding, FM_SLOT_COUNT> bindings;  // every slot but the parameters'
+  std::optional<Grid> command_buffer = std::nullopt;  // for long work: each piece of this size ends a command buffer
 
-  std::string_view param_bytes() const {
-    const auto bytes = [](const auto& held) {
-      return std::string_view(reinterpret_cast<const char*>(&held), sizeof held);
-    };
-    return std::visit(bytes, params);
-  }
+  int64_t command_buffers() const;
 };
+
+// Cuts the grid into pieces within both `largest` and the launch's command buffer, each with its own parameters.
+void for_each_piece(const Launch& launch, Grid largest,
+                    c10::function_ref<void(Grid size, std::string_view params)> visit);
 
 struct Plan {
   c10::SmallVector<Launch, 2> launches;

@@ -74,16 +74,39 @@ Library prefill_library(const AttentionProblem& problem, const Tiling& tiling, L
           .buffers = tiling.buffers};
 }
 
+// Multiply-adds for one key in one threadgroup. A few rows wait on memory as long as 16 would compute.
+double products_per_key(const Library& library) {
+  return double(std::max(library.rows, 16)) * (library.key_width + library.value_width);
+}
+
+// A command buffer cannot end inside a threadgroup, and a lone one may get only a quarter of its core's speed.
+int fewest_splits(const AttentionProblem& problem, const Library& library, const Profile& profile) {
+  return int(4 * products_per_key(library) * problem.live_keys / profile.products_per_core) + 1;
+}
+
+// Work of an eighth of the limit already ends its command buffer, so that a run of such calls does not add up.
+std::optional<Grid> command_buffer_for(const Launch& launch, int keys, const Target& target) {
+  const Grid grid = launch.grid;
+  const double fitting =
+      target.profile.products_per_core * target.cores / (products_per_key(launch.variant.library) * keys);
+  if (8 * double(grid.x) * double(grid.y) * double(grid.z) <= fitting) return std::nullopt;
+  const int64_t count = int64_t(fitting);
+  return Grid{std::clamp<int64_t>(count, 1, grid.x), std::clamp<int64_t>(count / grid.x, 1, grid.y),
+              std::clamp<int64_t>(count / grid.x / grid.y, 1, grid.z)};
+}
+
 // Rounds down, since a few threadgroups more than the GPU holds at once would take a whole second wave.
-int choose_splits(const AttentionProblem& problem, const Tiling& tiling, const Target& target, int row_tiles,
-                  int granule) {
+int choose_splits(const AttentionProblem& problem, const Library& library, const Tiling& tiling, const Target& target,
+                  int row_tiles) {
   if (problem.returns_splits) return problem.params.splits;
   if (!problem.may_split) return 1;
   if (target.profile.splits) return *target.profile.splits;
   const int64_t threadgroups = int64_t(problem.batch) * problem.kv_heads * row_tiles;
   const int64_t to_fill = std::llround(tiling.threadgroups_per_core * target.cores) / threadgroups;
-  const int wanted = int(std::min<int64_t>(to_fill, problem.live_keys / tiling.min_split_keys));
+  const int wanted = std::max(int(std::min<int64_t>(to_fill, problem.live_keys / tiling.min_split_keys)),
+                              fewest_splits(problem, library, target.profile));
   if (wanted <= 1) return 1;
+  const int granule = library.kernel == Kernel::decode ? kSplitGranule : library.keys;
   return ceil_div(problem.live_keys, even_split_length(problem.live_keys, wanted, granule));
 }
 
@@ -123,8 +146,12 @@ void merge_through_scratch(Plan& plan, const AttentionProblem& problem) {
   rebind(attend, {FM_SLOT_ROW_MAX, Operand::scratch, max_offset});
   rebind(attend, {FM_SLOT_ROW_SUM, Operand::scratch, sum_offset});
 
-  const ReduceParams merged{whole.out,         whole.heads, whole.tokens,      plan.splits,
-                            problem.value_dim, 0,           whole.writes_stats};
+  const ReduceParams merged{.out = whole.out,
+                            .heads = whole.heads,
+                            .tokens = whole.tokens,
+                            .splits = plan.splits,
+                            .value_dim = problem.value_dim,
+                            .writes_stats = whole.writes_stats};
   Launch merge = plan_reduce({problem.element, problem.batch, merged}).launches.front();
   rebind(merge, {FM_SLOT_SPLIT_OUT, Operand::scratch});
   rebind(merge, {FM_SLOT_SPLIT_MAX, Operand::scratch, max_offset});
@@ -147,7 +174,7 @@ Plan plan_attention(const AttentionProblem& problem, const Target& target) {
 
   AttentionParams params = problem.params;
   params.row_tiles = ceil_div(query_rows(problem), library.rows);
-  params.splits = choose_splits(problem, tiling, target, params.row_tiles, decodes ? kSplitGranule : library.keys);
+  params.splits = choose_splits(problem, library, tiling, target, params.row_tiles);
   library.partial = problem.returns_splits || params.splits > 1;
 
   Plan plan;
@@ -163,6 +190,8 @@ Plan plan_attention(const AttentionProblem& problem, const Target& target) {
                             {FM_SLOT_OUT, Operand::out},
                             bind_if(params.writes_stats, FM_SLOT_ROW_MAX, Operand::row_max),
                             bind_if(params.writes_stats, FM_SLOT_ROW_SUM, Operand::row_sum)}});
+  Launch& launch = plan.launches.front();
+  launch.command_buffer = command_buffer_for(launch, ceil_div(std::max(problem.live_keys, 1), plan.splits), target);
   if (library.partial && !problem.returns_splits) merge_through_scratch(plan, problem);
   return plan;
 }
@@ -205,6 +234,17 @@ Plan plan_append(const AppendProblem& problem) {
                             bind_if(problem.params.position.words, FM_SLOT_POSITION, Operand::position),
                             {FM_SLOT_K_CACHE, Operand::k},
                             {FM_SLOT_V_CACHE, Operand::v}}});
+  return plan;
+}
+
+Plan plan_probe() {
+  const Library library{.kernel = Kernel::probe,
+                        .element = Type::float32,
+                        .threads = kSimdWidth,
+                        .threadgroup_bytes = kBlock * kBlock * kFloatBytes,
+                        .registers = kSmallKernelRegisters};
+  Plan plan;
+  plan.launches.push_back({{library}, {1, 1, 1}, ProbeParams{}, {{FM_SLOT_ELEMENTS, Operand::out}}});
   return plan;
 }
 

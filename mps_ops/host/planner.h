@@ -4,6 +4,9 @@
 #include "host/plan.h"
 #include "host/profile.h"
 
+// A parameter that an initialiser leaves out is zero, or is set later by the planner.
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+
 namespace fm {
 
 struct AttentionProblem {
@@ -36,5 +39,6 @@ struct AppendProblem {
 Plan plan_attention(const AttentionProblem& problem, const Target& target);
 Plan plan_reduce(const ReduceProblem& problem);
 Plan plan_append(const AppendProblem& problem);
+Plan plan_probe();
 
 }  // namespace fm

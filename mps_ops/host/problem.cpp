@@ -77,7 +77,6 @@ AttentionProblem problem_of(const AttentionCall& call, const AttentionResults& r
                      .tokens = int(call.q.size(2)),
                      .key_limit = call.key_limit,
                      .reach = call.reach,
-                     .row_tiles = 0,
                      .splits = call.fixed_splits ? call.fixed_splits->count : 0,
                      .split_length = call.fixed_splits ? call.fixed_splits->length : 0,
                      .writes_stats = results.row_max.defined(),
@@ -93,7 +92,6 @@ ReduceProblem problem_of(const ReduceCall& call) {
                      .tokens = 1,
                      .splits = int(call.split_out.size(1)),
                      .value_dim = int(call.split_out.size(2)),
-                     .column_blocks = 0,
                      .writes_stats = false}};
 }
 
@@ -106,7 +104,8 @@ AppendProblem problem_of(const AppendCall& call) {
   return {.unit = unit,
           .batch = int(call.k_new.size(0)),
           .kv_heads = int(call.k_new.size(1)),
-          .params = {.k_new = strides_in(call.k_new, unit_bytes),
+          .params = {.wraps = call.wraps,
+                     .k_new = strides_in(call.k_new, unit_bytes),
                      .v_new = strides_in(call.v_new, unit_bytes),
                      .k_cache = strides_in(call.k_cache, unit_bytes),
                      .v_cache = strides_in(call.v_cache, unit_bytes),
@@ -114,9 +113,7 @@ AppendProblem problem_of(const AppendCall& call) {
                      .tokens = int(call.k_new.size(2)),
                      .capacity = int(call.k_cache.size(2)),
                      .key_columns = int(call.k_new.size(3) * element_bytes / unit_bytes),
-                     .value_columns = int(call.v_new.size(3) * element_bytes / unit_bytes),
-                     .wraps = call.wraps,
-                     .unused = 0}};
+                     .value_columns = int(call.v_new.size(3) * element_bytes / unit_bytes)}};
 }
 
 }  // namespace fm

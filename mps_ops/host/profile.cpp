@@ -11,6 +11,8 @@ const Profile& apple_profile() {
       .name = "apple",
       .lowering = Lowering::apple,
       .threadgroup_bytes = 32 * 1024,
+      // Half a second at a quarter of an M1 core's peak. macOS ends command buffers that hold the display up.
+      .products_per_core = 2e10,
       .decode_rows = {8, 8},
       // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys
       .decode = {
@@ -37,6 +39,7 @@ const Profile& nvidia_profile() {
       .name = "nvidia",
       .lowering = Lowering::nvidia,
       .threadgroup_bytes = 99 * 1024,
+      .products_per_core = std::numeric_limits<double>::infinity(),
       .decode_rows = {4, 8},
       // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys
       .decode = {

@@ -36,6 +36,8 @@ Profile with_settings(Profile profile, const std::map<std::string, double>& sett
   for (const auto& [name, value] : settings) {
     if (name == "splits") {
       profile.splits = int(value);
+    } else if (name == "products_per_core") {
+      profile.products_per_core = value;
     } else if (name == "decode_rows") {
       profile.decode_rows.fill(int(value));
     } else {
@@ -57,7 +59,8 @@ void set_tuning(const std::string& profile, const std::map<std::string, double>&
                     "'");
   for (const auto& [name, value] : settings) {
     const bool in_range = name == "decode_rows" ? value >= 0 : name == "threadgroups_per_core" ? value > 0 : value >= 1;
-    TORCH_CHECK_VALUE(in_range && value <= 65536, "fm_attn: ", value, " is out of range for the setting '", name, "'");
+    TORCH_CHECK_VALUE(in_range && (value <= 65536 || name == "products_per_core"), "fm_attn: ", value,
+                      " is out of range for the setting '", name, "'");
     if (name == "cores") {
       next.cores = int(value);
     } else {

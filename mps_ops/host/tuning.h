@@ -10,7 +10,7 @@
 namespace fm {
 
 // `profile` is "apple" or "nvidia", or empty for the device's own. `settings` replace "cores", "splits",
-// "decode_rows", or a field of every Tiling. Each call replaces the last one.
+// "decode_rows", "products_per_core", or a field of every Tiling. Each call replaces the last one.
 void set_tuning(const std::string& profile, const std::map<std::string, double>& settings);
 
 // A profile with the tuning applied. The meta device stands for the GPU that the tuning describes.

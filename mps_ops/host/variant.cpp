@@ -1,11 +1,14 @@
 #include "host/variant.h"
 
+#include <c10/util/Exception.h>
 #include <c10/util/StringUtil.h>
+
+#include <cstring>
 
 namespace fm {
 
 const char* name_of(Kernel kernel) {
-  constexpr const char* names[] = {"kv_append", "decode", "prefill", "reduce"};
+  constexpr const char* names[] = {"kv_append", "decode", "prefill", "reduce", "probe"};
   return names[int(kernel)];
 }
 
@@ -30,6 +33,20 @@ std::string describe(const Variant& variant) {
   return c10::str(name_of(library.kernel), "<", name_of(library.element), ", head size ", library.key_width, "/",
                   library.value_width, ", ", library.rows, " rows, ", library.threads, " threads, constants ",
                   c10::Join(" ", variant.constants), ">");
+}
+
+std::vector<int64_t> words_of(const Variant& variant) {
+  std::array<int, sizeof(Variant) / sizeof(int)> words;
+  std::memcpy(words.data(), &variant, sizeof variant);
+  return {words.begin(), words.end()};
+}
+
+Variant variant_from(const std::vector<int64_t>& words) {
+  const std::vector<int> narrow(words.begin(), words.end());
+  Variant variant;
+  TORCH_CHECK_VALUE(narrow.size() * sizeof(int) == sizeof variant, "fm_attn: that is not a kernel variant");
+  std::memcpy(static_cast<void*>(&variant), narrow.data(), sizeof variant);
+  return variant;
 }
 
 std::string source_of(const Library& library) {

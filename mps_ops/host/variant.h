@@ -5,12 +5,13 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <vector>
 
 #include "kernels/interface.h"
 
 namespace fm {
 
-enum class Kernel : int { kv_append, decode, prefill, reduce };
+enum class Kernel : int { kv_append, decode, prefill, reduce, probe };
 
 // The last three only carry bits, for kv_append.
 enum class Type : int { float32, float16, bfloat16, bits16, bits32, chunk };
@@ -68,6 +69,10 @@ int keys_per_step(const Library& library);
 
 // A line for error messages.
 std::string describe(const Variant& variant);
+
+// A variant as Python holds it.
+std::vector<int64_t> words_of(const Variant& variant);
+Variant variant_from(const std::vector<int64_t>& words);
 
 // Complete Metal source: it includes nothing of ours.
 std::string source_of(const Library& library);

@@ -4,7 +4,7 @@
 
 [[kernel, max_total_threads_per_threadgroup(FM_THREADS)]] void decode(FM_THREAD_POSITION, FM_ATTENTION_ARGUMENTS) {
   FM_THREADGROUP_STORAGE(MergeArea, merge_area);
-  const Work work = find_work(params, group, kv_len, kv_start, kSplitGranule);
+  const Work work = find_work(params, group_in_piece, kv_len, kv_start, kSplitGranule);
   const Place place = find_place(simdgroup, lane);
   const int own_row = work.rows.begin + place.seat.row(0);
   const Span visible = work.keys_of(own_row);

@@ -18,13 +18,17 @@ using namespace fm;
 #define FM_EACH(index, count) FM_UNROLL for (int index = 0; index < (count); ++index)
 
 // Every entry function starts with these parameters, then takes its parameter struct, then its buffers.
-#define FM_THREAD_POSITION                                                                         \
-  uint3 group [[threadgroup_position_in_grid]], uint simdgroup [[simdgroup_index_in_threadgroup]], \
+#define FM_THREAD_POSITION                                                                                  \
+  uint3 group_in_piece [[threadgroup_position_in_grid]], uint simdgroup [[simdgroup_index_in_threadgroup]], \
       uint lane [[thread_index_in_simdgroup]]
 
 using Element = FM_ELEMENT;
 
 FM_CONST int kThreads = FM_THREADS;
 FM_CONST int kSimdgroups = kThreads / kSimdWidth;
+
+FM_FUNC Group place_in_grid(const constant Group& origin, uint3 group_in_piece) {
+  return Group{origin.x + int(group_in_piece.x), origin.y + int(group_in_piece.y), origin.z + int(group_in_piece.z)};
+}
 
 FM_FUNC void sync_threadgroup() { threadgroup_barrier(mem_flags::mem_threadgroup); }

@@ -32,6 +32,9 @@
 #define FM_SLOT_K_CACHE 4
 #define FM_SLOT_V_CACHE 5
 
+// probe
+#define FM_SLOT_ELEMENTS 1
+
 #define FM_SLOT_COUNT 9
 
 // Function constants, all of type int. Only decode and prefill have any.
@@ -45,6 +48,14 @@
 #define FM_CONSTANT_COUNT 5
 
 namespace fm {
+
+// A threadgroup's place in a launch's grid. A grid can be dispatched in pieces, so every parameter struct starts with
+// the place of its piece's first threadgroup.
+struct Group {
+  int x;
+  int y;
+  int z;
+};
 
 // Of a [batch, head, token, column] tensor, in units of the type that the kernel's pointer has.
 struct Strides {
@@ -62,6 +73,8 @@ struct LengthSource {
 };
 
 struct AttentionParams {
+  Group origin;
+  int unused;
   Strides q;
   Strides k;
   Strides v;
@@ -81,6 +94,8 @@ struct AttentionParams {
 };
 
 struct ReduceParams {
+  Group origin;
+  int unused;
   Strides out;
   int heads;
   int tokens;
@@ -91,6 +106,8 @@ struct ReduceParams {
 };
 
 struct AppendParams {
+  Group origin;
+  int wraps;  // a ring wraps; otherwise rows past the capacity are dropped
   Strides k_new;
   Strides v_new;
   Strides k_cache;
@@ -100,16 +117,21 @@ struct AppendParams {
   int capacity;
   int key_columns;
   int value_columns;
-  int wraps;  // a ring wraps; otherwise rows past the capacity are dropped
-  int unused;
+};
+
+struct ProbeParams {
+  Group origin;
 };
 
 // Each size is the sum of the members' sizes, so no compiler has padded anything and all offsets agree.
 static_assert(sizeof(Strides) == 4 * 8, "Strides is padded");
 static_assert(sizeof(LengthSource) == 8 + 2 * 4, "LengthSource is padded");
-static_assert(sizeof(AttentionParams) == 4 * 32 + 2 * 16 + 10 * 4, "AttentionParams is padded");
-static_assert(sizeof(ReduceParams) == 32 + 6 * 4, "ReduceParams is padded");
-static_assert(sizeof(AppendParams) == 4 * 32 + 16 + 6 * 4, "AppendParams is padded");
+static_assert(sizeof(AttentionParams) == 16 + 4 * 32 + 2 * 16 + 10 * 4, "AttentionParams is padded");
+static_assert(sizeof(ReduceParams) == 16 + 32 + 6 * 4, "ReduceParams is padded");
+static_assert(sizeof(AppendParams) == 16 + 4 * 32 + 16 + 4 * 4, "AppendParams is padded");
+
+// Tiles are made of square blocks of this size.
+FM_CONST int kBlock = 8;
 
 // A decode lane holds this many columns of a row.
 FM_CONST int kLaneColumns = 8;

@@ -2,8 +2,8 @@
 // is a whole chunk where all four tensors allow.
 #include "length.h"
 
-FM_FUNC int64_t row_offset(const constant Strides& strides, uint3 group, int token) {
-  return int(group.z) * strides.batch + int(group.y) * strides.head + token * strides.token;
+FM_FUNC int64_t row_offset(const constant Strides& strides, Group group, int token) {
+  return group.z * strides.batch + group.y * strides.head + token * strides.token;
 }
 
 FM_FUNC void copy_row(device Element* to, int64_t to_stride, const device Element* from, int64_t from_stride,
@@ -32,9 +32,10 @@ FM_FUNC int slot_of(const constant AppendParams& params, int64_t position, int t
     device Element* k_cache [[buffer(FM_SLOT_K_CACHE)]],
     device Element* v_cache [[buffer(FM_SLOT_V_CACHE)]]) {
   // clang-format on
-  const int token = int(group.x) * kSimdgroups + int(simdgroup);
+  const Group group = place_in_grid(params.origin, group_in_piece);
+  const int token = group.x * kSimdgroups + int(simdgroup);
   if (token >= params.tokens) return;
-  const int slot = slot_of(params, read_length(params.position, position, int(group.z)), token);
+  const int slot = slot_of(params, read_length(params.position, position, group.z), token);
   if (slot < 0) return;
 
   copy_row(k_cache + row_offset(params.k_cache, group, slot), params.k_cache.column,

@@ -1,15 +1,8 @@
 // The tile verbs on simdgroup_matrix. cuda/device_lowering.h has the same verbs for NVIDIA's tensor cores.
 #pragma once
 
+#include "lanes_apple.h"
 #include "tile.h"
-
-// Metal leaves the lane layout unspecified. This is the one that MLX and PyTorch rely on.
-FM_FUNC int block_row_of(uint lane) { return int((lane >> 2 & 4u) | (lane >> 1 & 3u)); }
-FM_FUNC int block_column_of(uint lane) { return int((lane >> 1 & 4u) | (lane << 1 & 2u)); }
-
-// The four lanes that share a row differ in these bits.
-FM_CONST int kRowLaneBitLow = 1;
-FM_CONST int kRowLaneBitHigh = 8;
 
 // A chunk on its way to threadgroup memory waits in registers, so that its load overlaps the arithmetic.
 struct Transfer {

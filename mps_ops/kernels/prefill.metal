@@ -5,7 +5,7 @@
 
 [[kernel, max_total_threads_per_threadgroup(FM_THREADS)]] void prefill(FM_THREAD_POSITION, FM_ATTENTION_ARGUMENTS) {
   FM_THREADGROUP_STORAGE(StagingArea, staging);
-  const Work work = find_work(params, group, kv_len, kv_start, kTileKeys);
+  const Work work = find_work(params, group_in_piece, kv_len, kv_start, kTileKeys);
   const uint thread_index = simdgroup * uint(kSimdWidth) + lane;
   const int first_row = int(simdgroup) * kSimdgroupRows;
   const TileLane place = find_tile_lane(work.rows.begin + first_row, lane);

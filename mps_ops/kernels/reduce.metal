@@ -57,10 +57,11 @@ FM_FUNC void fold_batch(thread SoftmaxState& state, thread float& value, Splits 
     device float* row_sum [[buffer(FM_SLOT_MERGED_SUM)]]) {
   // clang-format on
   FM_THREADGROUP_STORAGE(ReduceArea, area);
-  const int batch = int(group.z);
-  const int head = int(group.y);
-  const int token = int(group.x / uint(params.column_blocks));
-  const int column = (int(group.x) - token * params.column_blocks) * kSimdWidth + int(lane);
+  const Group group = place_in_grid(params.origin, group_in_piece);
+  const int batch = group.z;
+  const int head = group.y;
+  const int token = int(uint(group.x) / uint(params.column_blocks));
+  const int column = (group.x - token * params.column_blocks) * kSimdWidth + int(lane);
   const int row = (batch * params.heads + head) * params.tokens + token;
   const int64_t first_state = int64_t(row) * params.splits;
   const Splits splits = Splits{split_out + first_state * params.value_dim + min(column, params.value_dim - 1),

@@ -5,8 +5,7 @@
 
 FM_CONST int kTileKeys = FM_KEYS;
 
-// Tiles are made of 8 x 8 blocks. In each block a lane holds two adjacent columns of one row; the lowering says which.
-FM_CONST int kBlock = 8;
+// In each block of a tile, a lane holds two adjacent columns of one row. The lowering says which.
 FM_CONST int kRowBlocks = kSimdgroupRows / kBlock;
 FM_CONST int kKeyBlocks = kTileKeys / kBlock;
 FM_CONST int kValueBlocks = kValueWidth / kBlock;

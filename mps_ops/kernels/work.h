@@ -116,15 +116,16 @@ struct Work {
 };
 
 // The grid is (key/value head, split and row tile, batch row). A split's length is a multiple of `granule`.
-FM_FUNC Work find_work(const constant AttentionParams& params, uint3 group, const device int* kv_len,
+FM_FUNC Work find_work(const constant AttentionParams& params, uint3 group_in_piece, const device int* kv_len,
                        const device int* kv_start, int granule) {
+  const Group group = place_in_grid(params.origin, group_in_piece);
   Work work;
   work.params = &params;
-  work.batch = int(group.z);
-  work.kv_head = int(group.x);
-  work.split = kPartial ? int(group.y / uint(params.row_tiles)) : 0;
+  work.batch = group.z;
+  work.kv_head = group.x;
+  work.split = kPartial ? int(uint(group.y) / uint(params.row_tiles)) : 0;
   // Later rows see more keys. Starting them first leaves the short tiles to fill the GPU's last gaps.
-  const int tile = params.row_tiles - 1 - (int(group.y) - work.split * params.row_tiles);
+  const int tile = params.row_tiles - 1 - (group.y - work.split * params.row_tiles);
   work.rows = Span{tile * kRows, min((tile + 1) * kRows, params.tokens * group_size)};
   work.visibility =
       make_visibility(read_length(params.kv_start, kv_start, work.batch),

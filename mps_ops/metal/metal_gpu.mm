@@ -11,6 +11,9 @@ namespace {
 // A virtual GPU has no entry in the registry that PyTorch asks, and reports 0.
 constexpr int kCoresOfSmallestGpu = 7;
 
+// Metal silently truncates an axis of more than 2^32 threads.
+constexpr Grid kLargestGrid = {1 << 21, INT32_MAX, INT32_MAX};
+
 struct BoundBuffer {
   id<MTLBuffer> buffer;
   NSUInteger offset;
@@ -46,13 +49,16 @@ BoundBuffer look_up(const Binding& binding, const Launch& launch, const Operands
 // one dispatch sees the last one's writes.
 void encode(at::mps::MPSStream* stream, const Dispatch& dispatch) {
   const Launch& launch = *dispatch.launch;
-  id<MTLComputeCommandEncoder> encoder = stream->commandEncoder();
-  [encoder setComputePipelineState:dispatch.pipeline];
-  [encoder setBytes:launch.param_bytes().data() length:launch.param_bytes().size() atIndex:FM_SLOT_PARAMS];
-  for (const BoundBuffer& bound : dispatch.buffers)
-    [encoder setBuffer:bound.buffer offset:bound.offset atIndex:bound.slot];
-  [encoder dispatchThreadgroups:MTLSizeMake(launch.grid.x, launch.grid.y, launch.grid.z)
-          threadsPerThreadgroup:MTLSizeMake(launch.variant.library.threads, 1, 1)];
+  for_each_piece(launch, kLargestGrid, [&](Grid size, std::string_view params) {
+    id<MTLComputeCommandEncoder> encoder = stream->commandEncoder();
+    [encoder setComputePipelineState:dispatch.pipeline];
+    [encoder setBytes:params.data() length:params.size() atIndex:FM_SLOT_PARAMS];
+    for (const BoundBuffer& bound : dispatch.buffers)
+      [encoder setBuffer:bound.buffer offset:bound.offset atIndex:bound.slot];
+    [encoder dispatchThreadgroups:MTLSizeMake(size.x, size.y, size.z)
+            threadsPerThreadgroup:MTLSizeMake(launch.variant.library.threads, 1, 1)];
+    if (launch.command_buffer) stream->synchronize(at::mps::SyncType::COMMIT);  // starts the work, and does not wait
+  });
 }
 
 class MetalGpu final : public Gpu {

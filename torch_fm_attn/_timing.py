@@ -1,5 +1,7 @@
-"""How a call is timed on each device."""
+"""The devices, and how a call is timed on each."""
 
+import os
+import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -16,15 +18,17 @@ def best_device() -> str:
     return "mps" if torch.backends.mps.is_available() else "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def is_simulated(device: str) -> bool:
+    """Whether this is the test suite's stand-in for an Apple GPU, whose times would mean nothing."""
+    return device == "mps" and os.environ.get("FM_ATTN_SIMULATED") == "1"
+
+
 def device_name(device: str) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()
-    return torch.backends.mps.get_name() if device == "mps" else f"CPU, {torch.get_num_threads()} threads"
-
-
-def rotation_bytes(device: str) -> int:
-    """Calls rotate through this many bytes of inputs, so that no cache holds the next call's."""
-    return 8 * torch.cuda.get_device_properties().L2_cache_size if device == "cuda" else 256 << 20
+    if device == "mps":
+        return f"{torch.backends.mps.get_name()}, {torch.backends.mps.get_core_count()} cores"
+    return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
 
 
 def _as_one_call(device: str, calls: Sequence[Call]) -> Call:
@@ -43,7 +47,7 @@ def _as_one_call(device: str, calls: Sequence[Call]) -> Call:
     return graph.replay
 
 
-def _seconds(device: str, call: Call, repeats: int) -> float:
+def seconds(device: str, call: Call, repeats: int) -> float:
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     start = time.perf_counter()
@@ -56,14 +60,6 @@ def _seconds(device: str, call: Call, repeats: int) -> float:
 def microseconds(device: str, sides: Mapping[str, Sequence[Call]]) -> dict[str, float]:
     """The median time of one of each side's calls. The sides take turns, so a drifting clock affects all alike."""
     runs = {name: _as_one_call(device, calls) for name, calls in sides.items()}
-    repeats = {name: int(_SHORTEST_ROUND / _seconds(device, run, 2)) + 1 for name, run in runs.items()}
-    rounds = [{name: _seconds(device, run, repeats[name]) for name, run in runs.items()} for _ in range(_ROUNDS)]
+    repeats = {name: int(_SHORTEST_ROUND / seconds(device, run, 2)) + 1 for name, run in runs.items()}
+    rounds = [{name: seconds(device, run, repeats[name]) for name, run in runs.items()} for _ in range(_ROUNDS)]
     return {name: 1e6 * statistics.median(times[name] for times in rounds) / len(sides[name]) for name in sides}
-
-
-def bandwidth(device: str) -> float:
-    """Bytes read and written per microsecond in a large copy, timed eagerly: a CUDA graph's copy node is slower."""
-    source = torch.randn((4 << 30 if device == "cuda" else 256 << 20) // 4, device=device)
-    target = source.clone()
-    seconds = statistics.median(_seconds(device, lambda: target.copy_(source), 4) for _ in range(_ROUNDS))
-    return 2 * source.nbytes / (1e6 * seconds)

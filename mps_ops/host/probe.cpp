@@ -1,0 +1,32 @@
+#include "host/probe.h"
+
+#include <ATen/ops/empty.h>
+
+#include <atomic>
+
+#include "host/call.h"
+#include "host/gpu.h"
+#include "host/planner.h"
+
+namespace fm {
+
+void require_apple_lane_layout(c10::Device device) {
+  static std::array<std::atomic<bool>, c10::COMPILE_TIME_MAX_DEVICE_TYPES> confirmed = {};
+  if (confirmed[size_t(device.type())]) return;
+
+  const at::Tensor elements = at::empty({kBlock * kBlock}, at::TensorOptions(device).dtype(at::kFloat));
+  Operands operands;
+  operands.set(Operand::out, elements);
+  gpu_for(device).run(plan_probe(), operands, device);
+  const at::Tensor found = elements.cpu();
+  for (int index = 0; index < kBlock * kBlock; ++index) {
+    const float element = elements_of<float>(found)[index];
+    TORCH_CHECK(element == float(index),
+                "fm_attn: this GPU spreads a simdgroup_matrix over its lanes in a layout that ",
+                "the prefill kernel does not know (element ", element, " is where ", index, " should be). Please ",
+                "report this, with the output of `python -m torch_fm_attn check`.");
+  }
+  confirmed[size_t(device.type())] = true;
+}
+
+}  // namespace fm

@@ -1,0 +1,87 @@
+"""The Metal libraries that Apple's profile can choose: all of them, or a set that covers them.
+
+python tests/variants.py --all --write DIR        writes each one's source, for a Metal compiler
+tests/simulate tests/variants.py --all --check    compiles each one with the simulator's strict front end
+"""
+
+import argparse
+import itertools
+import re
+from pathlib import Path
+
+import torch
+
+import torch_fm_attn as fa
+from torch_fm_attn._arguments import DTYPES
+from torch_fm_attn._explain import parse_plan
+from torch_fm_attn._tuning import tuned
+
+internal = torch.ops.fm_attn_internal
+
+HEAD_SIZES = range(32, 257, 32)
+ROW_COUNTS = (1, 2, 4, 8, 9)
+
+
+def _meta(*shape, dtype):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _plans():
+    for splits in (1, 2, 9):
+        with tuned("apple", cores=10, splits=splits):
+            for dtype, dim, value_dim, rows in itertools.product(DTYPES, HEAD_SIZES, HEAD_SIZES, ROW_COUNTS):
+                shapes = ((rows, 1, dim), (1, 500, dim), (1, 500, value_dim))
+                yield fa.explain(*(_meta(1, *shape, dtype=dtype) for shape in shapes))
+    for dtype, dim in itertools.product(DTYPES, (5, 64)):
+        yield parse_plan(internal.explain_append(*(_meta(1, 1, tokens, dim, dtype=dtype) for tokens in (1, 1, 8, 8))))
+    yield parse_plan(internal.explain_probe())
+
+
+def all_sources():
+    """Function constants are no part of a source, so one compilation checks it for all their values."""
+    variants = {launch.variant for plan in _plans() for launch in plan.launches}
+    return sorted({internal.metal_source(variant) for variant in variants})
+
+
+def macros_of(source):
+    return dict(re.findall(r"#define FM_(\w+) (\w+)", source[: source.index("#line")]))
+
+
+def _traits(source):
+    """Each value of each macro, in each kernel, and each choice between code paths with each dtype."""
+    macros = macros_of(source)
+    kernel, element = macros["KERNEL"], macros["ELEMENT"]
+    alone = {(kernel, name, value) for name, value in macros.items() if name != "THREADGROUP_BYTES"}
+    return alone | {(kernel, element, name, macros[name]) for name in ("PARTIAL", "BUFFERS", "SIMDGROUP_ROWS")}
+
+
+def covering_sources():
+    traits = {source: _traits(source) for source in all_sources()}
+    missing, chosen = set().union(*traits.values()), []
+    while missing:
+        chosen.append(max(traits, key=lambda source: len(traits[source] & missing)))
+        missing -= traits[chosen[-1]]
+    return chosen
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--all", action="store_true", help="every library, and not just a covering set")
+    action = parser.add_mutually_exclusive_group(required=True)
+    action.add_argument("--write", type=Path, metavar="DIR", help="write the sources there")
+    action.add_argument("--check", action="store_true", help="compile them with the simulator's strict front end")
+    options = parser.parse_args()
+    sources = all_sources() if options.all else covering_sources()
+    for number, source in enumerate(sources):
+        if options.check:
+            from simulator.compiler import compile_library
+
+            compile_library(source)
+        else:
+            options.write.mkdir(parents=True, exist_ok=True)
+            (options.write / f"{macros_of(source)['KERNEL']}_{number}.metal").write_text(source)
+    print(len(sources), "libraries", "pass" if options.check else "written")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""Runs every kernel family against float64 on this machine, and writes a report fit for a bug ticket."""
+
+import itertools
+import math
+import platform
+import sys
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from ._accuracy import Expected
+from ._arguments import DTYPES
+from ._attention import attention
+from ._check_cases import CASES, Case
+from ._timing import device_name, is_simulated, microseconds
+
+_TIMED_HEADS = (32, 8, 128)
+_TIMED_CALLS = {"decode, 4096 keys": (1, 4096), "causal prefill, 1024 tokens": (1024, 1024)}
+_BAR_WIDTH = 30
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`error` is None if the call raised or gave a value that is not finite."""
+
+    case: str
+    dtype: str
+    error: float | None = None
+    bound: float | None = None
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Timing:
+    call: str
+    ours_us: float
+    stock_us: float
+
+
+@dataclass(frozen=True)
+class Report:
+    device: str
+    chip: str
+    simulated: bool
+    system: str
+    torch: str
+    passed: bool
+    outcomes: list[Outcome]
+    timings: list[Timing]
+
+    def __str__(self) -> str:
+        simulated = " (SIMULATED: no Apple hardware took part, and nothing is timed)" if self.simulated else ""
+        lines = [f"{self.device}: {self.chip}{simulated}", f"{self.system}, torch {self.torch}", ""]
+        lines.append("Largest error against float64, and its share of the bound")
+        lines.append(" " * 16 + "".join(f"{_name_of(dtype):>17}" for dtype in DTYPES))
+        for case, outcomes in itertools.groupby(self.outcomes, lambda outcome: outcome.case):
+            lines.append(f"{case:16}" + "".join(f"{_cell(outcome):>17}" for outcome in outcomes))
+        for outcome in self.outcomes:
+            lines += ["", f"{outcome.case}, {outcome.dtype}: {outcome.failure}"] if outcome.failure else []
+        if self.timings:
+            lines += ["", f"float16, heads {'/'.join(map(str, _TIMED_HEADS))}"]
+            lines += [f"{t.call:28} {t.ours_us:9.1f} us, stock SDPA {t.stock_us:9.1f} us" for t in self.timings]
+        return "\n".join([*lines, "", "PASSED" if self.passed else "FAILED"])
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _cell(outcome: Outcome) -> str:
+    return "FAILED" if outcome.failure else f"{outcome.error:.1e} {(outcome.error or 0) / (outcome.bound or 1):4.0%}"
+
+
+def _inputs(batch: int, heads: tuple[int, int, int], tokens: int, keys: int, dtype: torch.dtype) -> list[torch.Tensor]:
+    """The queries are large, so that a few keys decide each row and a wrong score shows."""
+    generator = torch.Generator().manual_seed(0)
+    q = 4 * torch.randn(batch, heads[0], tokens, heads[2], generator=generator)
+    k, v = torch.randn(2, batch, heads[1], keys, heads[2], generator=generator)
+    return [rows.to(dtype) for rows in (q, k, v)]
+
+
+def _outcome(case: Case, dtype: torch.dtype, device: str) -> Outcome:
+    inputs = _inputs(2, case.heads, case.tokens, case.keys, dtype)
+    options = {name: value.to(device) if torch.is_tensor(value) else value for name, value in case.options.items()}
+    outcome = partial(Outcome, case.name, _name_of(dtype))
+    try:
+        out = case.run(*(rows.to(device) for rows in inputs), causal=True, **options).cpu()
+    except RuntimeError as raised:  # such as a variant that does not compile; the others may still work
+        return outcome(failure=str(raised))
+    expected = Expected(*inputs, causal=True, **case.options)
+    error = expected.error_of(out)
+    if not math.isfinite(error):
+        return outcome(failure=f"the output holds {error}")
+    too_large = f"the error is {error:.1e}, but the bound is {expected.bound:.1e}"
+    return outcome(error, expected.bound, None if error <= expected.bound else too_large)
+
+
+def _timing(call: str, device: str) -> Timing:
+    tokens, keys = _TIMED_CALLS[call]
+    q, k, v = (rows.to(device) for rows in _inputs(1, _TIMED_HEADS, tokens, keys, torch.float16))
+    ours = partial(attention, q, k, v, causal=True)
+    stock = partial(F.scaled_dot_product_attention, q, k, v, is_causal=tokens > 1, enable_gqa=True)
+    return Timing(call, *microseconds(device, {"ours": [ours], "stock": [stock]}).values())
+
+
+def _show_progress(done: int, total: int, doing: str) -> None:
+    """It names the step before it runs, so that a hang or a crash shows its cause."""
+    bar = "#" * (_BAR_WIDTH * done // total)
+    print(f"\r[{bar:{_BAR_WIDTH}}] {doing:40}", end="\n" * (done == total), file=sys.stderr, flush=True)
+
+
+def _system() -> str:
+    name = f"macOS {platform.mac_ver()[0]}" if sys.platform == "darwin" else f"{platform.system()} {platform.release()}"
+    return f"{name} {platform.machine()}, Python {platform.python_version()}"
+
+
+def check(device: str) -> Report:
+    calls = list(itertools.product(CASES, DTYPES))
+    steps = len(calls) + 1
+    outcomes = []
+    for done, (case, dtype) in enumerate(calls):
+        _show_progress(done, steps, f"{case.name}, {_name_of(dtype)}")
+        outcomes.append(_outcome(case, dtype, device))
+    passed = not any(outcome.failure for outcome in outcomes)
+    _show_progress(len(calls), steps, "timing")
+    timings = [_timing(call, device) for call in _TIMED_CALLS] if passed and not is_simulated(device) else []
+    _show_progress(steps, steps, "")
+    return Report(
+        device, device_name(device), is_simulated(device), _system(), torch.__version__, passed, outcomes, timings
+    )
