@@ -3,6 +3,20 @@
 from . import _rules, ops, reference  # noqa: F401
 from ._attention import attention
 from ._cache import KVCache
+from ._drop_in import scaled_dot_product_attention
 from ._explain import Launch, Plan, explain
+from ._merge import merge_attention
+from ._varlen import varlen_attention
 
-__all__ = ["KVCache", "Launch", "Plan", "attention", "explain", "ops", "reference"]
+__all__ = [
+    "KVCache",
+    "Launch",
+    "Plan",
+    "attention",
+    "explain",
+    "merge_attention",
+    "ops",
+    "reference",
+    "scaled_dot_product_attention",
+    "varlen_attention",
+]

@@ -16,10 +16,9 @@ def largest(tensor: Tensor) -> float:
 
 
 def _largest_score(q: Tensor, k: Tensor, scale: float | None = None, **options: Any) -> float:
-    q, k = q.cpu().float(), k.cpu().float()
-    scores = q @ k.repeat_interleave(q.shape[1] // k.shape[1], dim=1).mT
-    visible = reference.visibility(q.shape[0], q.shape[2], k.shape[2], **options)
-    return largest(scores.where(visible, 0)) * abs(q.shape[3] ** -0.5 if scale is None else scale)
+    deciding = {name: value for name, value in options.items() if name not in ("softcap", "sinks", "alibi_slopes")}
+    visible = reference.visibility(q.shape[0], q.shape[2], k.shape[2], **deciding)
+    return largest(reference.scaled_products(q.cpu().float(), k.cpu().float(), scale).where(visible, 0))
 
 
 class Expected:

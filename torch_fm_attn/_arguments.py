@@ -49,12 +49,37 @@ def flag(name: str, value: object) -> bool:
     return value
 
 
-def optional_scale(scale: Any) -> float | None:
-    if scale is None or isinstance(scale, (float, torch.SymFloat)):
-        return scale  # type: ignore[return-value]
-    if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
-        raise TypeError(f"scale is {scale!r}, but it must be a number or None")
-    return float(scale)
+def optional_number(name: str, value: Any) -> float | None:
+    if value is None or isinstance(value, (float, torch.SymFloat)):
+        return value  # type: ignore[return-value]
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}, but it must be a number or None")
+    return float(value)
+
+
+def optional_tensor(name: str, value: Tensor | None) -> Tensor | None:
+    if value is not None:
+        require_tensors(**{name: value})
+    return value
+
+
+def optional_length(name: str, value: int | Tensor | None) -> tuple[int | None, Tensor | None]:
+    return (None, value) if value is None or isinstance(value, Tensor) else int_or_tensor(name, value)
+
+
+def bias_arguments(
+    window_size: Any, softcap: float | None, sinks: Tensor | None, alibi_slopes: Tensor | None
+) -> tuple[Any, ...]:
+    """The run of a schema's arguments from `window_left` to `alibi_slopes`."""
+    sides = (-1, -1)
+    if window_size is not None:
+        if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+            raise TypeError(f"window_size is {window_size!r}, but it must be the pair (left, right) or None")
+        sides = (integer("window_size[0]", window_size[0]), integer("window_size[1]", window_size[1]))
+    slopes = optional_tensor("alibi_slopes", alibi_slopes)
+    if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
+        raise ValueError("alibi_slopes requires a gradient, but slopes are constants: detach() it")
+    return (*sides, optional_number("softcap", softcap), optional_tensor("sinks", sinks), slopes)
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:

@@ -4,32 +4,54 @@ import torch
 from torch import Tensor
 
 from . import _native  # noqa: F401
-from ._arguments import autocast, flag, int_or_tensor, optional_scale, require_tensors
+from ._arguments import (
+    autocast,
+    bias_arguments,
+    flag,
+    int_or_tensor,
+    optional_length,
+    optional_number,
+    optional_tensor,
+    require_tensors,
+)
 
-_attention_op = torch.ops.fm_attn.attention.default
+attention_op = torch.ops.fm_attn.attention.default
 
 
 def op_arguments(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    causal: bool,
-    scale: float | None,
-    kv_len: int | Tensor | None,
-    kv_start: int | Tensor | None,
+    causal: bool = False,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+    window_size: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    kv_len: int | Tensor | None = None,
+    kv_start: int | Tensor | None = None,
 ) -> tuple[Any, ...]:
-    """The attention op's arguments, up to `kv_start_tensor`."""
-    if kv_len is None or isinstance(kv_len, Tensor):
-        length: tuple[int | None, Tensor | None] = (None, kv_len)
-    else:
-        length = int_or_tensor("kv_len", kv_len)
-    start = (0, None) if kv_start is None else int_or_tensor("kv_start", kv_start)
-    return (q, k, v, flag("causal", causal), optional_scale(scale), *length, *start)
+    """The attention op's arguments, up to `alibi_slopes`."""
+    if mask is not None and is_causal_bias(mask):
+        raise TypeError("mask is a CausalBias, which holds no data: pass causal=True")
+    return (
+        *(q, k, v, flag("causal", causal), optional_number("scale", scale)),
+        *optional_length("kv_len", kv_len),
+        *((0, None) if kv_start is None else int_or_tensor("kv_start", kv_start)),
+        optional_tensor("mask", mask),
+        *bias_arguments(window_size, softcap, sinks, alibi_slopes),
+    )
 
 
-def run_attention(arguments: tuple[Any, ...], return_lse: bool) -> Tensor | tuple[Tensor, Tensor]:
+def is_causal_bias(mask: object) -> bool:
+    """By name, since importing `torch.nn.attention.bias` imports the whole compiler."""
+    return type(mask).__name__ == "CausalBias"
+
+
+def run_op(op: Any, arguments: tuple[Any, ...], return_lse: bool) -> Tensor | tuple[Tensor, Tensor]:
     wants_lse = flag("return_lse", return_lse)
-    out, row_max, row_log_sum = _attention_op(*arguments)
+    out, row_max, row_log_sum = op(*arguments)
     return (out, row_max + row_log_sum) if wants_lse else out
 
 
@@ -46,6 +68,11 @@ def attention(  # type: ignore[misc]
     *,
     causal: bool = False,
     scale: float | None = None,
+    mask: Tensor | None = None,
+    window_size: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     kv_len: int | Tensor | None = None,
     kv_start: int | Tensor | None = None,
     return_lse: bool = False,
@@ -57,11 +84,17 @@ def attention(  # type: ignore[misc]
     Args:
         causal: Each query sees keys up to its own position. The queries are the last T of the `kv_len` tokens.
         scale: Multiplies q.k. The default is 1 / sqrt(D).
+        mask: Broadcasts to [B, H, T, S]. A bool one is True where a key is visible. A float one (float32 or q's dtype)
+            is added to the scores, and hides a key with -inf. Tiles that it hides are skipped.
+        window_size: (left, right). A query sees that many positions on each side of its own; -1 leaves a side open.
+        softcap: Turns each scaled score s into softcap * tanh(s / softcap).
+        sinks: [H]. One more logit for each head, whose value is zero.
+        alibi_slopes: [H] or [B, H]. Each score loses its head's slope times the distance between query and key.
         kv_len: Only the slots below it count. An int, or an integer tensor (scalar or [B]) on q's device, which is
             never read back from a GPU. The default is S.
         kv_start: Only the slots from it on count, as with left padding. It takes the same forms.
         return_lse: Also return each row's log of the sum of exponentials, float32 [B, H, T].
     """
     require_tensors(q=q, k=k, v=v)
-    arguments = op_arguments(autocast(q), autocast(k), autocast(v), causal, scale, kv_len, kv_start)
-    return run_attention(arguments, return_lse)
+    options = (causal, scale, mask, window_size, softcap, sinks, alibi_slopes, kv_len, kv_start)
+    return run_op(attention_op, op_arguments(autocast(q), autocast(k), autocast(v), *options), return_lse)

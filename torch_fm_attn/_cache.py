@@ -4,36 +4,16 @@ import torch
 from torch import Tensor, nn
 
 from ._arguments import DTYPES, autocast_dtype, flag, integer, integer_at_least, require_tensors
-from ._attention import op_arguments, run_attention
+from ._attention import attention_op, op_arguments, run_op
+from ._counter import HostCopy
+from ._ring import LAST_POSITION, SPARE_SLOTS, Ring, counted_from
 from ._rules import depending_on
 
 _MAX_TOKENS = 1 << 24
 _BROKEN_LENGTH = -(1 << 30)  # later appends leave it negative, so that the output stays NaN
 _FIRST_CAPACITY = 256  # of a growing cache
 _GROWING_IN_GRAPH = "a growing KVCache cannot be compiled, exported or captured: give it a capacity"
-
-
-class _HostLength:
-    """The host's copy of a cache's length, which spares eager calls a wait for the GPU.
-
-    It is a plain object so that torch.export, which restores a module's attributes after tracing, leaves it marked.
-    """
-
-    def __init__(self, length: Tensor) -> None:
-        self.note(length, 0)
-        self.in_graph = False  # a graph may advance the length unseen, at any time from then on
-
-    def read(self, length: Tensor) -> int:
-        if self.in_graph or length is not self.tensor or length.is_inference() or length._version != self.version:
-            self.note(length, int(length))
-        if self.value < 0:
-            raise ValueError("the cache's length is negative, as after too long a rollback in a graph: reset() it")
-        return self.value
-
-    def note(self, length: Tensor, value: int) -> None:
-        self.value = value
-        self.tensor = length
-        self.version = -1 if length.is_inference() else length._version  # any other write to the tensor changes it
+_OPTIONS = ("scale", "softcap", "sinks", "alibi_slopes", "kv_start", "return_lse", "window_size", "mask")
 
 
 class KVCache(nn.Module):
@@ -47,6 +27,9 @@ class KVCache(nn.Module):
             compiled graph or CUDA graph serves every step. An eager append past it raises. Inside a graph the excess
             tokens are dropped but counted, and the output is NaN until a `rollback` or `reset`.
         value_dim: The values' head size, if it is not `head_dim`.
+        sliding_window: Makes the cache a ring, in which each query sees itself and the `sliding_window - 1` tokens
+            before it, at any length. `capacity` then defaults to 16 more, and bounds how far back `rollback` and
+            `attend` can reach.
 
     Attributes:
         length: An int32 scalar on the device: the tokens appended so far.
@@ -55,6 +38,7 @@ class KVCache(nn.Module):
     keys: Tensor
     values: Tensor
     length: Tensor
+    _oldest: Tensor  # only a ring has it; see Ring
 
     def __init__(
         self,
@@ -64,6 +48,7 @@ class KVCache(nn.Module):
         capacity: int | None = None,
         *,
         value_dim: int | None = None,
+        sliding_window: int | None = None,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> None:
@@ -73,6 +58,11 @@ class KVCache(nn.Module):
         for name, size in (("head_dim", head_dim), ("value_dim", value_dim)):
             torch.ops.fm_attn_internal.check_head_size(name, integer(name, size))
         self.capacity = None if capacity is None else integer_at_least("capacity", capacity, 1)
+        self.sliding_window, self._ring = sliding_window, None
+        if sliding_window is not None:
+            window = integer_at_least("sliding_window", sliding_window, 1)
+            self.capacity = integer_at_least("capacity", self.capacity or window + SPARE_SLOTS, window)
+            self._ring = Ring(window, self.capacity)
         slots = self.capacity or _FIRST_CAPACITY
         if slots > _MAX_TOKENS:
             raise ValueError(f"capacity is {slots}, but it must be at most {_MAX_TOKENS}")
@@ -83,20 +73,34 @@ class KVCache(nn.Module):
         with torch.inference_mode(False):
             for name, dim in (("keys", head_dim), ("values", value_dim)):
                 self.register_buffer(name, torch.empty(*rows, slots, dim, dtype=dtype, device=device), persistent=False)
-            self.register_buffer("length", torch.zeros((), dtype=torch.int32, device=device), persistent=False)
-        self._host_length = _HostLength(self.length)
+            for name in ("length", "_oldest") if self._ring else ("length",):
+                self.register_buffer(name, torch.zeros((), dtype=torch.int32, device=device), persistent=False)
+        self._host_length = HostCopy(self.length)
+        self._host_oldest = HostCopy(self._oldest if self._ring else self.length)
 
     def extra_repr(self) -> str:
         batch, kv_heads, _, head_dim = self.keys.shape
-        return f"batch={batch}, kv_heads={kv_heads}, head_dim={head_dim}, capacity={self.capacity}"
+        window = f", sliding_window={self.sliding_window}" if self._ring else ""
+        return f"batch={batch}, kv_heads={kv_heads}, head_dim={head_dim}, capacity={self.capacity}{window}"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         """Appends k and v, then attends q with `attend`'s options. A refused call leaves the cache unchanged."""
+        queries, tokens = _tokens_of("q", q), _tokens_of("k", k)
         length = self._known_length()
         if length is not None:
-            torch.ops.fm_attn_internal.check_attention.default(*self._attention_arguments(q, None, **options))
-        tokens = self._write(k, v, length)
-        result = self._attend(q, (self.length if length is None else length) + tokens, **options)
+            self._check_attention(q, length + tokens, options)
+        if (
+            self._ring
+            and self._ring.most_queries < queries <= tokens
+            and (length is None or length + tokens > self._ring.slots)
+        ):
+            result = self._append_and_attend_a_copy(self._ring, q, k, v, length, options)
+        else:
+            kv_len = (self.length if length is None else length) + tokens
+            if queries > tokens:
+                kv_len = self._within_reach(kv_len, queries)
+            self._write(k, v, length)
+            result = self._attend(q, kv_len, options)
         self._advance(length, tokens)
         if isinstance(result, Tensor):
             return depending_on(result, k, v)
@@ -104,30 +108,56 @@ class KVCache(nn.Module):
 
     def append(self, k: Tensor, v: Tensor) -> None:
         """Appends k [B, Hkv, T, D] and v [B, Hkv, T, Dv]."""
-        length = self._known_length()
-        self._advance(length, self._write(k, v, length))
+        tokens, length = _tokens_of("k", k), self._known_length()
+        self._write(k, v, length)
+        self._advance(length, tokens)
 
     def attend(self, q: Tensor, **options: Any) -> Any:
-        """Attends q [B, H, T, D], the last T tokens appended. The options are `scale`, `kv_start` and `return_lse`."""
-        length = None if self._host_length.in_graph else self._known_length()
-        return self._attend(q, self.length if length is None or length > self.keys.shape[2] else length, **options)
+        """Attends q [B, H, T, D], the last T tokens appended.
+
+        The options are `attention`'s `scale`, `softcap`, `sinks`, `alibi_slopes`, `kv_start` and `return_lse`. Without
+        a ring there are also `window_size`, and a `mask` whose last dimension covers at least the tokens so far.
+        """
+        queries = _tokens_of("q", q)
+        length = None if self._host_length.in_graph and not self._ring else self._known_length()
+        overfull = length is not None and length > self.keys.shape[2] and not self._ring
+        return self._attend(
+            q, self._within_reach(self.length if length is None or overfull else length, queries), options
+        )
 
     def rollback(self, n: int) -> None:
         """Forgets the last n tokens."""
         n = integer_at_least("n", n, 0)
-        length = self._known_length()
+        length, ring = self._known_length(), self._ring
         if length is None:
-            self.length.copy_((self.length - n).where(self.length >= n, _BROKEN_LENGTH))
-        elif n > length:
+            possible = self.length >= n
+            if ring:
+                possible = possible & ring.holds_window_of(self.length - n, self.length, self._oldest)
+                self._oldest.clamp_(min=self.length - ring.slots)
+            self.length.copy_((self.length - n).where(possible, _BROKEN_LENGTH))
+            return
+        if n > length:
             raise ValueError(f"n is {n}, but the cache holds only {length} tokens")
-        else:
-            self._advance(length, -n)
+        if ring:
+            oldest = max(self._host_oldest.read(self._oldest), length - ring.slots)
+            if not ring.holds_window_of(length - n, length, oldest):
+                most = length - oldest - ring.window + 1
+                raise ValueError(
+                    f"n is {n}, but the ring's capacity of {ring.slots} allows a rollback of only {most} here"
+                )
+            self._host_oldest.note(self._oldest.fill_(oldest), oldest)
+        self._advance(length, -n)
 
     def reset(self) -> None:
         """Forgets every token, and keeps the buffers."""
-        self.length.zero_()
-        if not self._joins_graph():
-            self._host_length.note(self.length, 0)
+        eager = not self._joins_graph()
+        for counter, copy in (
+            (self.length, self._host_length),
+            *([(self._oldest, self._host_oldest)] if self._ring else []),
+        ):
+            counter.zero_()
+            if eager:
+                copy.note(counter, 0)
 
     def reorder(self, indices: Tensor | list[int]) -> None:
         """Makes batch row i what row `indices[i]` was, as in beam search. Repeats are allowed."""
@@ -156,29 +186,33 @@ class KVCache(nn.Module):
                 # Dynamo answers an exception by running the function eagerly, but not from past a graph break.
                 torch._dynamo.graph_break(msg=_GROWING_IN_GRAPH)
             raise ValueError(_GROWING_IN_GRAPH)
-        self._host_length.in_graph = True
+        self._host_length.in_graph = self._host_oldest.in_graph = True
         return True
 
     def _known_length(self) -> int | None:
-        return None if self._joins_graph() else self._host_length.read(self.length)
+        if self._joins_graph():
+            return None
+        length = self._host_length.read(self.length)
+        if length < 0:
+            raise ValueError("the cache's length is negative, as after too long a rollback in a graph: reset() it")
+        return length
 
     def _stored(self, tensor: Tensor) -> Tensor:
         """Under autocast an input takes the storage's dtype, which autocast never changes."""
         return tensor if autocast_dtype(tensor) is None else tensor.to(self.keys.dtype)
 
-    def _write(self, k: Tensor, v: Tensor, length: int | None) -> int:
-        """Puts k and v in the free slots, where they count for nothing until `_advance`. Returns their token count."""
-        require_tensors(k=k, v=v)
-        if k.dim() != 4:
-            raise ValueError(f"k has shape {list(k.shape)}, but it must have the 4 dimensions [B, Hkv, T, D]")
+    def _write(self, k: Tensor, v: Tensor, length: int | None) -> None:
+        """Puts k and v in the next slots, where they count for nothing until `_advance`."""
+        require_tensors(v=v)
         tokens = k.shape[2]
-        grows = length is not None and length + tokens > self.keys.shape[2]
+        if length is not None and length + tokens > LAST_POSITION:
+            raise ValueError(f"the cache has counted {length} tokens, so {tokens} more would pass {LAST_POSITION}")
+        grows = length is not None and length + tokens > self.keys.shape[2] and not self._ring
         keys, values = self._grown(length or 0, tokens) if grows else (self.keys, self.values)
         k, v = (self._stored(rows.detach() if rows.requires_grad else rows) for rows in (k, v))
-        torch.ops.fm_attn.cache_append.default(k, v, keys, values, self.length)
+        torch.ops.fm_attn.cache_append.default(k, v, keys, values, self.length, self._ring is not None)
         if grows:
             self.keys, self.values = keys, values
-        return tokens
 
     def _grown(self, length: int, tokens: int) -> list[Tensor]:
         limit = self.capacity or _MAX_TOKENS
@@ -196,20 +230,66 @@ class KVCache(nn.Module):
         if length is not None:
             self._host_length.note(self.length, length + tokens)
 
-    def _attention_arguments(
-        self,
-        q: Tensor,
-        length: int | Tensor | None,
-        *,
-        scale: float | None = None,
-        kv_start: int | Tensor | None = None,
-        return_lse: bool = False,
-    ) -> tuple[Any, ...]:
-        require_tensors(q=q)
-        flag("return_lse", return_lse)
-        return op_arguments(self._stored(q), self.keys, self.values, True, scale, length, kv_start)
+    def _within_reach(self, kv_len: int | Tensor, queries: int) -> int | Tensor:
+        """Refuses queries whose keys a ring has overwritten: by raising, or in a graph with an invalid length."""
+        if not self._ring:
+            return kv_len
+        if isinstance(kv_len, Tensor):
+            return kv_len.where(self._ring.holds_window_of(kv_len - queries, kv_len, self._oldest), -1)
+        if not self._ring.holds_window_of(kv_len - queries, kv_len, self._host_oldest.read(self._oldest)):
+            raise ValueError(
+                f"q has {queries} tokens, but a ring of capacity {self._ring.slots} no longer holds the first one's "
+                "window: attend as you append, with cache(q, k, v), or raise the capacity"
+            )
+        return kv_len
 
-    def _attend(self, q: Tensor, length: int | Tensor, **options: Any) -> Any:
+    def _options(self, options: dict[str, Any]) -> dict[str, Any]:
+        """What `op_arguments` takes, apart from the tensors and the length."""
+        for name, value in options.items():
+            if name not in _OPTIONS:
+                raise TypeError(f"{name} is given, but a cache's options are {', '.join(_OPTIONS)}")
+            if self._ring and name in ("mask", "window_size") and value is not None:
+                raise ValueError(f"{name} is given, but a cache with a sliding_window takes none")
+        taken = {name: value for name, value in options.items() if name != "return_lse"}
+        return {**taken, "causal": True, **({"window_size": (self._ring.window - 1, 0)} if self._ring else {})}
+
+    def _arguments(self, q: Tensor, kv_len: int | Tensor, options: dict[str, Any]) -> tuple[Any, ...]:
+        keys, values, options = self.keys, self.values, self._options(options)
+        if isinstance(mask := options.get("mask"), Tensor) and mask.dim() > 0 and mask.shape[-1] != 1:
+            if not isinstance(kv_len, Tensor) and mask.shape[-1] < kv_len:
+                raise ValueError(f"mask covers {mask.shape[-1]} keys, but it must cover the {kv_len} tokens so far")
+            covered = min(mask.shape[-1], keys.shape[2])
+            keys, values, options["mask"] = keys[:, :, :covered], values[:, :, :covered], mask[..., :covered]
         check_kv_len = False  # an overfull cache gives NaN on every device
-        arguments = (*self._attention_arguments(q, length, **options), check_kv_len)
-        return run_attention(arguments, options.get("return_lse", False))
+        return (*op_arguments(self._stored(q), keys, values, kv_len=kv_len, **options), check_kv_len, bool(self._ring))
+
+    def _check_attention(self, q: Tensor, kv_len: int, options: dict[str, Any]) -> None:
+        """Raises now what attending would raise after the write. The slots may still have to grow."""
+        flag("return_lse", options.get("return_lse", False))
+        arguments = self._arguments(q, kv_len, options)
+        torch.ops.fm_attn_internal.check_attention.default(*arguments[:5], None, *arguments[6:])
+
+    def _attend(self, q: Tensor, kv_len: int | Tensor, options: dict[str, Any]) -> Any:
+        return run_op(attention_op, self._arguments(q, kv_len, options), options.get("return_lse", False))
+
+    def _append_and_attend_a_copy(
+        self, ring: Ring, q: Tensor, k: Tensor, v: Tensor, length: int | None, options: dict[str, Any]
+    ) -> Any:
+        """For a chunk so long that writing it overwrites keys that its first queries see."""
+        past = ring.window - 1 if length is None else min(ring.window - 1, length)
+        old_keys, old_values = (ring.last_in_order(buffer, self.length, past) for buffer in (self.keys, self.values))
+        self._write(k, v, length)
+        keys, values = (torch.cat([old, self._stored(new)], dim=2) for old, new in ((old_keys, k), (old_values, v)))
+        lengths: dict[str, Any] = {
+            "kv_len": torch.where(self.length >= 0, keys.shape[2], -1),
+            "kv_start": counted_from(self.length - past, options.get("kv_start")),
+        }
+        arguments = op_arguments(self._stored(q), keys, values, **self._options(options) | lengths)
+        return run_op(attention_op, (*arguments, False), options.get("return_lse", False))
+
+
+def _tokens_of(name: str, rows: Tensor) -> int:
+    require_tensors(**{name: rows})
+    if rows.dim() != 4:
+        raise ValueError(f"{name} has shape {list(rows.shape)}, but it must have the 4 dimensions [B, heads, T, D]")
+    return rows.shape[2]

@@ -1,5 +1,6 @@
 import json
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,19 +64,9 @@ def _as_autocast_would_give(tensor: Tensor) -> Tensor:
     return tensor if dtype in (None, tensor.dtype) else torch.empty_like(tensor, dtype=dtype)
 
 
-def explain(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    causal: bool = False,
-    scale: float | None = None,
-    kv_len: int | Tensor | None = None,
-    kv_start: int | Tensor | None = None,
-    return_lse: bool = False,
-) -> Plan:
+def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Any) -> Plan:
     """Says how `attention` would carry out this call, without running it. It raises what `attention` would."""
     require_tensors(q=q, k=k, v=v)
     flag("return_lse", return_lse)  # the statistics are always computed, so the plan is the same either way
     q, k, v = map(_as_autocast_would_give, (q, k, v))
-    return parse_plan(torch.ops.fm_attn_internal.explain(*op_arguments(q, k, v, causal, scale, kv_len, kv_start)))
+    return parse_plan(torch.ops.fm_attn_internal.explain(*op_arguments(q, k, v, **options)))

@@ -15,12 +15,16 @@ def _require_one_device(*arguments: object) -> None:
         raise ValueError(f"the tensors are on {' and '.join(sorted(devices))}, but they must all be on one device")
 
 
+def _require_rank(rank: int, **tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor.dim() != rank:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, but it must have {rank} dimensions")
+
+
 @torch.library.register_fake("fm_attn::attention")
 def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object) -> tuple[Tensor, Tensor, Tensor]:
     _require_one_device(q, k, v, *options, *named_options.values())
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        if tensor.dim() != 4:
-            raise ValueError(f"{name} has shape {list(tensor.shape)}, but it must have 4 dimensions")
+    _require_rank(4, q=q, k=k, v=v)
     batch, heads, tokens, _ = q.shape
     dim = v.shape[3]
     if 0 < q.stride(1) < q.stride(2):
@@ -29,6 +33,15 @@ def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object
         out = q.new_empty((batch, heads, tokens, dim))
     row_max = q.new_empty((batch, heads, tokens), dtype=torch.float32)
     return out, row_max, torch.empty_like(row_max)
+
+
+@torch.library.register_fake("fm_attn::varlen_attention")
+def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object) -> tuple[Tensor, Tensor, Tensor]:
+    _require_one_device(q, k, v, *options, *named_options.values())
+    _require_rank(3, q=q, k=k, v=v)
+    tokens, heads, _ = q.shape
+    row_max = q.new_empty((heads, tokens), dtype=torch.float32)
+    return q.new_empty((tokens, heads, v.shape[2])), row_max, torch.empty_like(row_max)
 
 
 def _writes_in_place(*arguments: object, **named_arguments: object) -> None:
@@ -52,29 +65,24 @@ def _(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     return gradient.new_empty(shape, dtype=dtype)
 
 
-def _remember(ctx: Any, inputs: tuple[Tensor, ...]) -> None:
-    ctx.layouts = [(list(tensor.shape), tensor.dtype) for tensor in inputs]
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
+    ctx.layouts = [(list(given.shape), given.dtype) if isinstance(given, Tensor) else None for given in inputs]
 
 
-def _refusals(ctx: Any, gradient: Tensor) -> list[Tensor]:
-    return [_refuse_gradient(gradient, shape, dtype) for shape, dtype in ctx.layouts]
+def _refusals(ctx: Any, gradient: Tensor, *other_gradients: Tensor) -> tuple[Tensor | None, ...]:
+    """The dispatcher leaves out trailing arguments that have their defaults, so layouts can outnumber needs."""
+    pairs = zip(ctx.needs_input_grad, ctx.layouts, strict=False)
+    return tuple(_refuse_gradient(gradient, *layout) if needed else None for needed, layout in pairs)
 
 
-def _attention_setup(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    _remember(ctx, inputs[:3])
-
-
-def _attention_backward(ctx: Any, d_out: Tensor, *d_statistics: Tensor) -> tuple[Tensor | None, ...]:
-    return (*_refusals(ctx, d_out), *[None] * (len(ctx.needs_input_grad) - 3))
-
-
-torch.library.register_autograd("fm_attn::attention", _attention_backward, setup_context=_attention_setup)
+for _name in ("attention", "varlen_attention"):
+    torch.library.register_autograd(f"fm_attn::{_name}", _refusals, setup_context=_remember)
 
 
 class _NoGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
-        _remember(ctx, inputs)
+        _remember(ctx, (result, *inputs))
         if torch.compiler.is_compiling():
             return result.clone()  # mark_dirty cannot be traced
         ctx.mark_dirty(result)
@@ -82,7 +90,7 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return (None, *_refusals(ctx, gradient))
+        return _refusals(ctx, gradient)
 
 
 def depending_on(result: Tensor, *inputs: Tensor) -> Tensor:

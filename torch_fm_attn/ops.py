@@ -7,7 +7,7 @@ the caches' device, which is never read back from a GPU. Given `out=`, a functio
 import torch
 from torch import Tensor
 
-from ._arguments import int_or_tensor, integer_at_least, optional_scale, require_tensors
+from ._arguments import int_or_tensor, integer_at_least, optional_number, require_tensors
 from ._rules import depending_on
 
 __all__ = ["decode_plan", "decode_scratch_floats", "flash_decode", "flash_decode_reduce", "flash_prefill", "kv_append"]
@@ -81,7 +81,9 @@ def flash_decode(
         raise TypeError(f"out is a {type(out).__name__}, but it must be the three tensors (m, l, acc)")
     length = int_or_tensor("seq_len", seq_len)
     with torch.no_grad():
-        torch.ops.fm_attn.flash_decode.default(q, k_cache, v_cache, *out, *plan, *length, optional_scale(scale))
+        torch.ops.fm_attn.flash_decode.default(
+            q, k_cache, v_cache, *out, *plan, *length, optional_number("scale", scale)
+        )
     peaks, sums, acc = (depending_on(state, q, k_cache, v_cache) for state in out)
     return peaks, sums, acc
 
@@ -119,5 +121,5 @@ def flash_prefill(
     require_tensors(out=out)
     position = int_or_tensor("pos0", pos0)
     with torch.no_grad():
-        torch.ops.fm_attn.flash_prefill.default(q, k_cache, v_cache, out, *position, optional_scale(scale))
+        torch.ops.fm_attn.flash_prefill.default(q, k_cache, v_cache, out, *position, optional_number("scale", scale))
     return depending_on(out, q, k_cache, v_cache)

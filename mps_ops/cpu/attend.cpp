@@ -29,8 +29,9 @@ float* floats_of(const at::Tensor& tensor) { return tensor.defined() ? tensor.mu
 template <typename T>
 class Writer {
  public:
-  Writer(const Shape& shape, const AttentionResults& results)
+  Writer(const Shape& shape, const at::Tensor& sinks, const AttentionResults& results)
       : shape_(shape),
+        sinks_(sinks),
         out_(results.out.mutable_data_ptr<T>()),
         strides_(results.out.strides()),
         max_(floats_of(results.row_max)),
@@ -38,6 +39,7 @@ class Writer {
 
   void write(QueryRow row, Partial whole) const {
     const int dim = shape_.dims.value;
+    if (sinks_.defined()) whole.add_sink(number_at<T>(sinks_, row.head * sinks_.stride(0)), dim);
     whole.normalise(dim);
     T* const out = out_ + row.batch * strides_[0] + row.head * strides_[1] + row.token * strides_[2];
     if (strides_[3] == 1) {
@@ -51,6 +53,7 @@ class Writer {
 
  private:
   const Shape& shape_;
+  const at::Tensor& sinks_;
   T* out_;
   at::IntArrayRef strides_;
   float* max_;
@@ -85,7 +88,7 @@ void attend_as(const AttentionCall& call, const AttentionResults& results) {
     return run_into({floats_of(results.row_max), floats_of(results.row_sum), floats_of(results.out), splits, dim});
   }
 
-  const Writer<T> writer(shape, results);
+  const Writer<T> writer(shape, call.scoring.sinks, results);
   if (splits == 1)
     return run(call, shape, schedule, [&](QueryRow row, int, Partial whole) { writer.write(row, whole); });
 
@@ -103,6 +106,7 @@ void attend_as(const AttentionCall& call, const AttentionResults& results) {
 }  // namespace
 
 void attend(const AttentionCall& call, const AttentionResults& results) {
+  if (call.packed) return attend_packed(call, results);
   switch (call.q.scalar_type()) {
     case at::kFloat:
       return attend_as<float>(call, results);

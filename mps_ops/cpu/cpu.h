@@ -8,6 +8,9 @@ namespace fm::cpu {
 // The last stride of q, k and v is 1.
 void attend(const AttentionCall& call, const AttentionResults& results);
 
+// Takes the sequences one at a time. Their starts and lengths have been checked.
+void attend_packed(const AttentionCall& call, const AttentionResults& results);
+
 void reduce(const ReduceCall& call);
 
 void append(const AppendCall& call);

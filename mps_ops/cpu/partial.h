@@ -20,6 +20,15 @@ struct Partial {
     std::fill_n(output, dim, sum);
   }
 
+  // A sink is one more logit, whose value is zero.
+  void add_sink(float logit, int dim) {
+    const float top = std::max(max, logit), base = std::max(top, std::numeric_limits<float>::lowest());
+    const float shrink = std::exp(max - base);
+    for (int d = 0; d < dim; ++d) output[d] *= shrink;
+    sum = sum * shrink + std::exp(logit - base);
+    max = top;
+  }
+
   void normalise(int dim) const {
     const float divisor = sum;
     if (divisor == 0) {

@@ -27,8 +27,8 @@ struct Shape {
 };
 
 inline Visibility visibility_of(const AttentionCall& call, const Shape& shape, int64_t batch) {
-  return make_visibility(value_of(call.kv_start, batch), value_of(call.kv_len, batch), call.key_limit, shape.tokens,
-                         call.reach);
+  const auto make = call.is_ring ? make_ring_visibility : make_visibility;
+  return make(value_of(call.kv_start, batch), value_of(call.kv_len, batch), call.key_limit, shape.tokens, call.reach);
 }
 
 struct QueryRow {

@@ -1,15 +1,14 @@
 // The main loop: one thread attends a tile of query rows to a split of the keys.
 #pragma once
 
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "cpu/partial.h"
-#include "cpu/schedule.h"
+#include "cpu/scoring.h"
 
 namespace fm::cpu {
-
-inline Span overlap(Span a, Span b) { return {most(a.begin, b.begin), least(a.end, b.end)}; }
 
 // Floats that start on a cache line, and are this thread's until it asks again. They are kept between calls, since
 // allocating them would be much of a small call's time.
@@ -26,7 +25,7 @@ template <typename T, typename Layout>
 class Worker {
  public:
   Worker(const AttentionCall& call, HeadSizes dims, int tile_rows)
-      : q_(call.q), k_(call.k), v_(call.v), dims_(dims), scale_(call.scale) {
+      : q_(call.q), k_(call.k), v_(call.v), dims_(dims), scorer_(call.scoring), slots_(call.key_limit) {
     const std::pair<float**, int> buffers[] = {{&scores_, Layout::kBlockKeys * kPanelRows},
                                                {&queries_, tile_rows * dims.key},
                                                {&outputs_, tile_rows * dims.value},
@@ -49,20 +48,31 @@ class Worker {
 
     const Rows<T> k = k_.of(task.batch, task.kv_head), v = v_.of(task.batch, task.kv_head);
     const Span wanted = overlap(task.keys, task.visible.keys_of_any(task.tokens_of({0, task.rows})));
-    for (Span block = block_at(wanted.begin, wanted); block.size() > 0; block = block_at(block.end, wanted)) {
-      const auto keys = Layout::fetch(k, block, dims_.key, staged_keys_);
-      const auto values = Layout::fetch(v, block, dims_.value, staged_values_);
+    const int wrap = slots_ - task.visible.rotation;  // the key in a ring's slot 0
+    for (Span block = block_at(wanted.begin, wanted, wrap); block.size() > 0;
+         block = block_at(block.end, wanted, wrap)) {
+      const int slot = wrap_once(block.begin + task.visible.rotation, slots_);
+      const auto fetch = [&](Rows<T> rows, int dim, float* staging) {
+        return Layout::fetch(rows, {slot, slot + block.size()}, dim, staging);
+      };
+      std::optional<decltype(fetch(k, 0, nullptr))> keys, values;  // not fetched if the mask hides the whole block
 
       for (int index = 0; index < panels; ++index) {
         Panel& panel = panels_[index];
         const Span seen = overlap(block, task.visible.keys_of_any(panel.tokens));
         if (seen.size() == 0) continue;
+        const Label label = scorer_.label(task, panel.rows, seen);
+        if (!label.shows_a_key) continue;
+        if (!keys) {
+          keys = fetch(k, dims_.key, staged_keys_);
+          values = fetch(v, dims_.value, staged_values_);
+        }
 
         const Scores scores{scores_, seen, panel.rows.size()};
-        Layout::score(panel, keys.from(seen.begin - block.begin), dims_.key, scale_, scores);
-        if (!task.visible.keys_of_all(panel.tokens).covers(seen)) hide_unseen(task, panel, scores);
+        Layout::score(panel, keys->from(seen.begin - block.begin), dims_.key, scorer_.scale(), scores);
+        scorer_.make_logits(task, panel, label, scores);
         panel.softmax.fold(scores);
-        Layout::accumulate(panel, scores, values.from(seen.begin - block.begin), dims_.value);
+        Layout::accumulate(panel, scores, values->from(seen.begin - block.begin), dims_.value);
       }
     }
 
@@ -70,8 +80,11 @@ class Worker {
   }
 
  private:
-  // Blocks end on multiples of their size, so that a row meets the same ones in a tile of any height.
-  static Span block_at(int key, Span keys) { return {key, least(round_up(key + 1, Layout::kBlockKeys), keys.end)}; }
+  // Blocks end on multiples of their size, so that a row meets the same ones in a tile of any height. One also ends
+  // where a ring wraps.
+  static Span block_at(int key, Span keys, int wrap) {
+    return {key, std::min({round_up(key + 1, Layout::kBlockKeys), keys.end, key < wrap ? wrap : keys.end})};
+  }
 
   void start(const Task& task, int index) {
     Panel& panel = panels_[index];
@@ -87,12 +100,6 @@ class Worker {
     Layout::start(panel, spare_, dims_);
   }
 
-  static void hide_unseen(const Task& task, const Panel& panel, Scores scores) {
-    for (int row = 0; row < scores.rows; ++row) {
-      scores.hide_outside(task.visible.keys_of(task.token_of(panel.rows.begin + row)), row);
-    }
-  }
-
   template <typename Emit>
   void finish(const Task& task, Panel& panel, const Emit& emit) {
     float* const output = Layout::output_rows(panel, dims_.value, spare_);
@@ -105,7 +112,8 @@ class Worker {
 
   Heads<T> q_, k_, v_;
   HeadSizes dims_;
-  float scale_;
+  Scorer<T> scorer_;
+  int slots_;
   float *scores_, *queries_, *outputs_, *staged_keys_, *staged_values_;
   float* spare_;  // one panel's queries or output, as [row, dim]
   Panel panels_[Schedule::kMostPanels];

@@ -19,12 +19,14 @@
 
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fc00000)
-#define FLT_MAX 3.402823466e+38f
+#define MAXFLOAT 3.402823466e+38f
 #define M_LOG2E_F 1.442695041f
 
+using uchar = unsigned char;
 using ushort = unsigned short;
 using uint = unsigned int;
 using ulong = unsigned long;
+using uint32_t = uint;
 using int64_t = long;
 
 template <typename To, typename From>
@@ -114,9 +116,17 @@ METAL_FUNC float exp2(float value) {
 
 namespace precise {
 METAL_FUNC float log(float value) { return logf(value); }
+METAL_FUNC float tanh(float value) { return tanhf(value); }
 }  // namespace precise
 
 METAL_FUNC float simd_shuffle_xor(float value, ushort bits) { return __shfl_xor_sync(~0u, value, bits); }
+METAL_FUNC int simd_sum(int value) { return __reduce_add_sync(~0u, value); }
+METAL_FUNC int simd_min(int value) { return __reduce_min_sync(~0u, value); }
+METAL_FUNC int simd_max(int value) { return __reduce_max_sync(~0u, value); }
+METAL_FUNC uint simd_or(uint value) { return __reduce_or_sync(~0u, value); }
+
+METAL_FUNC uint clz(uint bits) { return __clz(bits); }
+METAL_FUNC uint ctz(uint bits) { return __clz(__brev(bits)); }
 
 enum class mem_flags { mem_none, mem_threadgroup };
 

@@ -1,39 +1,54 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
-#include "host/check.h"
 #include "host/execute.h"
 #include "host/ops.h"
-#include "kernels/visibility.h"
+#include "host/options.h"
 
 namespace fm {
+
+Length checked_kv_len(int64_t kv_len, const OptionalTensor& kv_len_tensor, const at::Tensor& q, int64_t rows,
+                      LengthRange range, bool reads_tensor) {
+  if (kv_len_tensor) {
+    return {0, checked_lengths({"kv_len", *kv_len_tensor}, {"q", q}, rows,
+                               reads_tensor ? std::optional(range) : std::nullopt)};
+  }
+  check_length("kv_len", kv_len, range);
+  return {int(kv_len), {}};
+}
 
 AttentionCall checked_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, bool causal,
                                 std::optional<double> scale, std::optional<int64_t> kv_len,
                                 const OptionalTensor& kv_len_tensor, int64_t kv_start,
-                                const OptionalTensor& kv_start_tensor, bool check_kv_len) {
+                                const OptionalTensor& kv_start_tensor, const OptionalTensor& mask, int64_t window_left,
+                                int64_t window_right, std::optional<double> softcap, const OptionalTensor& sinks,
+                                const OptionalTensor& alibi_slopes, bool check_kv_len, bool ring) {
   check_rank({"q", q}, 4, "[B, H, T, D]");
   check_rank({"k", k}, 4, "[B, Hkv, S, D]");
   check_rank({"v", v}, 4, "[B, Hkv, S, Dv]");
   check_attention_inputs({"q", q}, {"k", k}, {"v", v});
   TORCH_CHECK_VALUE(!(kv_len && kv_len_tensor), "kv_len and kv_len_tensor are both given, but only one may be");
   TORCH_CHECK_VALUE(!(kv_start && kv_start_tensor), "kv_start and kv_start_tensor are both given, but only one may be");
+  const int64_t batch = q.size(0), keys = k.size(2);
+  TORCH_CHECK_VALUE(!(ring && (mask || keys == 0)), "ring is set, so k must have a slot and there can be no mask");
 
-  const int keys = int(k.size(2));
-  AttentionCall call{q, k, v, {}, {}, keys, causal ? 0 : kUnlimitedReach, checked_scale(scale, q)};
-  const LengthRange up_to_keys{keys, "the number of keys in k"};
-  if (kv_len_tensor) {
-    call.kv_len.per_row = checked_lengths({"kv_len", *kv_len_tensor}, {"q", q}, q.size(0),
-                                          check_kv_len ? std::optional(up_to_keys) : std::nullopt);
-  } else {
-    check_length("kv_len", kv_len.value_or(keys), up_to_keys);
-    call.kv_len.offset = int(kv_len.value_or(keys));
-  }
+  const LengthRange range = ring ? LengthRange{kMaxRingPosition, "the last position that a ring can count"}
+                                 : LengthRange{keys, "the number of keys in k"};
+  AttentionCall call{.q = q,
+                     .k = k,
+                     .v = v,
+                     .kv_len = checked_kv_len(kv_len.value_or(keys), kv_len_tensor, q, batch, range, check_kv_len),
+                     .kv_start = {},
+                     .key_limit = int(keys),
+                     .reach = checked_reach(causal, window_left, window_right),
+                     .scoring = checked_scoring(q, batch, scale, softcap, sinks, alibi_slopes),
+                     .is_ring = ring};
+  if (mask) call.scoring.mask = checked_mask(*mask, q, keys);
   if (kv_start_tensor) {
-    call.kv_start.per_row = checked_lengths({"kv_start", *kv_start_tensor}, {"q", q}, q.size(0), LengthRange{});
+    call.kv_start.per_row = checked_lengths({"kv_start", *kv_start_tensor}, {"q", q}, batch, LengthRange{});
   } else {
     check_length("kv_start", kv_start, {});
-    call.kv_start.offset = int(std::min<int64_t>(kv_start, keys));
+    call.kv_start.offset = int(std::min(kv_start, range.most));
   }
   return call;
 }
@@ -51,14 +66,8 @@ AttentionResults empty_results(const AttentionCall& call, at::Device device) {
           at::empty({batch, heads, tokens}, options.dtype(at::kFloat))};
 }
 
-std::tuple<at::Tensor, at::Tensor, at::Tensor> attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                                                         bool causal, std::optional<double> scale,
-                                                         std::optional<int64_t> kv_len,
-                                                         const OptionalTensor& kv_len_tensor, int64_t kv_start,
-                                                         const OptionalTensor& kv_start_tensor, bool check_kv_len) {
-  AttentionCall call =
-      checked_attention(q, k, v, causal, scale, kv_len, kv_len_tensor, kv_start, kv_start_tensor, check_kv_len);
-  AttentionResults results = empty_results(call, q.device());
+Outputs attention(AttentionCall call) {
+  AttentionResults results = empty_results(call, call.q.device());
   execute(std::move(call), results);
   return {std::move(results.out), std::move(results.row_max), std::move(results.row_sum)};
 }
@@ -78,19 +87,23 @@ AppendCall checked_append(const at::Tensor& k_new, const at::Tensor& v_new, cons
                     k_new.size(2), " new tokens");
   check_writable({"k_cache", k_cache}, {{"v_cache", v_cache}});
   check_writable({"v_cache", v_cache}, {});
-  const auto apart_from_caches = [&](const at::Tensor& rows) {
-    return may_overlap(rows, k_cache) || may_overlap(rows, v_cache) ? rows.clone() : rows;
+
+  // Rows that the same call would overwrite are skipped, so that no two threads write one slot.
+  const int64_t skipped = wraps ? std::max<int64_t>(k_new.size(2) - k_cache.size(2), 0) : 0;
+  const auto kept = [&](const at::Tensor& rows) {
+    const at::Tensor latest = skipped ? rows.narrow(2, skipped, k_cache.size(2)) : rows;
+    return may_overlap(latest, k_cache) || may_overlap(latest, v_cache) ? latest.clone() : latest;
   };
-  return {apart_from_caches(k_new), apart_from_caches(v_new), k_cache, v_cache, {}, wraps};
+  return {kept(k_new), kept(v_new), k_cache, v_cache, {int(skipped), {}}, wraps};
 }
 
 void cache_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tensor& k_cache,
-                  const at::Tensor& v_cache, const at::Tensor& position) {
+                  const at::Tensor& v_cache, const at::Tensor& position, bool ring) {
   check_rank({"k_new", k_new}, 4, "[B, Hkv, T, D]");
   check_rank({"v_new", v_new}, 4, "[B, Hkv, T, Dv]");
   check_rank({"k_cache", k_cache}, 4, "[B, Hkv, S, D]");
   check_rank({"v_cache", v_cache}, 4, "[B, Hkv, S, Dv]");
-  AppendCall call = checked_append(k_new, v_new, k_cache, v_cache, /*wraps=*/false);
+  AppendCall call = checked_append(k_new, v_new, k_cache, v_cache, ring);
   call.position.per_row = checked_lengths({"position", position}, {"k_cache", k_cache}, k_cache.size(0), std::nullopt);
   mark_written(k_cache);
   mark_written(v_cache);

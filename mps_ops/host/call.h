@@ -5,6 +5,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "kernels/visibility.h"
+
 namespace fm {
 
 // Not `const_data_ptr<T>()`: newer clangs mangle that template to a name that torch 2.11 does not export.
@@ -25,6 +27,27 @@ struct FixedSplits {
   int length;
 };
 
+// Sequences that lie end to end along the tokens of a call's one batch row. Per-row lengths and slopes then have an
+// entry for each sequence, and `kv_len`, if given, counts from the sequence's own first key.
+struct PackedSequences {
+  Length query_starts;  // one entry more than there are sequences
+  Length key_starts;    // likewise
+  int most_queries;     // a longer sequence is invalid
+  int most_keys;
+  bool has_kv_len;
+
+  int count() const { return int(query_starts.per_row.numel()) - 1; }
+};
+
+// What makes a logit of q.k. The tensors are undefined when absent, and otherwise float32 or in q's dtype.
+struct Scoring {
+  float scale;
+  float softcap = 0;       // 0 for none
+  at::Tensor mask = {};    // [B, H, T, S] with any strides; it may also be bool
+  at::Tensor sinks = {};   // [H]
+  at::Tensor slopes = {};  // [B, H]
+};
+
 struct AttentionCall {
   at::Tensor q;  // [B, H, T, D]
   at::Tensor k;  // [B, Hkv, S, D]
@@ -32,8 +55,10 @@ struct AttentionCall {
   Length kv_len;
   Length kv_start;
   int key_limit;  // the largest valid kv_len, at most S. A batch row with invalid lengths gives NaN.
-  int reach;      // see Visibility
-  float scale;
+  Reach reach;
+  Scoring scoring;
+  bool is_ring = false;  // position p lies in slot p % S, and kv_len has no limit
+  std::optional<PackedSequences> packed = std::nullopt;
   std::optional<FixedSplits> fixed_splits = std::nullopt;
   bool may_allocate = true;  // false rules out scratch tensors
 };

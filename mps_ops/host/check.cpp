@@ -2,15 +2,10 @@
 
 #include <ATen/MemoryOverlap.h>
 
-#include <cmath>
-
-#include "kernels/visibility.h"
-
 namespace fm {
 namespace {
 
-constexpr int kHeadSizeStep = 32;
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadSize = 576;
 constexpr int64_t kMaxRows = 1 << 30;  // leaves room to round up to a tile in 32 bits
 
 void check_token_count(Argument argument) {
@@ -77,8 +72,7 @@ void check_writable(Argument target, std::initializer_list<Argument> others) {
 }
 
 void check_head_size(std::string_view name, int64_t size) {
-  TORCH_CHECK_VALUE(size > 0 && size <= kMaxHeadSize && size % kHeadSizeStep == 0, name, " is ", size,
-                    ", but it must be a multiple of ", kHeadSizeStep, " up to ", kMaxHeadSize);
+  TORCH_CHECK_VALUE(size > 0 && size <= kMaxHeadSize, name, " is ", size, ", but it must be from 1 to ", kMaxHeadSize);
 }
 
 void check_key_value_pair(Argument k, Argument v) {
@@ -103,13 +97,6 @@ void check_attention_inputs(Argument q, Argument k, Argument v) {
                     ", which must be at least 1");
   const int64_t rows = q.tensor.numel() / q.tensor.size(3);
   TORCH_CHECK_VALUE(rows <= kMaxRows, q.name, " has ", rows, " rows in all, but the limit is ", kMaxRows);
-}
-
-float checked_scale(std::optional<double> scale, const at::Tensor& q) {
-  if (!scale) return float(1 / std::sqrt(double(q.size(-1))));
-  TORCH_CHECK_VALUE(std::abs(*scale) <= std::numeric_limits<float>::max(), "scale is ", *scale,
-                    ", but it must be finite in float32");
-  return float(*scale);
 }
 
 void check_length(const char* name, int64_t value, LengthRange range) {

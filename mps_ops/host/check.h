@@ -7,6 +7,8 @@
 
 namespace fm {
 
+using OptionalTensor = std::optional<at::Tensor>;
+
 struct Argument {
   const char* name;
   const at::Tensor& tensor;
@@ -41,9 +43,6 @@ void check_key_value_pair(Argument k, Argument v);
 
 // Checks that 4-D q, k and v fit each other and the kernels' limits.
 void check_attention_inputs(Argument q, Argument k, Argument v);
-
-// The scale to use: 1/sqrt(D) if none is given.
-float checked_scale(std::optional<double> scale, const at::Tensor& q);
 
 // The values that a length may take, and the words that explain the upper one.
 struct LengthRange {

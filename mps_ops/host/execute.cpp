@@ -12,14 +12,20 @@ namespace fm {
 
 void execute(AttentionCall call, const AttentionResults& results) {
   if (results.out.numel() == 0) return;
-  for (at::Tensor* rows : {&call.q, &call.k, &call.v}) {
-    if (!is_readable_in_place(*rows)) *rows = rows->clone(at::MemoryFormat::Contiguous);
+  if (!is_readable_in_place(call.q)) call.q = readable_copy(call.q);
+  // A cache's free slots are not worth copying.
+  const bool knows_length = !call.kv_len.per_row.defined() && !call.is_ring && !call.packed;
+  for (at::Tensor* rows : {&call.k, &call.v}) {
+    if (is_readable_in_place(*rows)) continue;
+    *rows = readable_copy(knows_length ? rows->narrow(2, 0, std::max(call.kv_len.offset, 1)) : *rows);
   }
   const at::Device device = call.q.device();
   if (device.is_cpu()) return cpu::attend(call, results);
 
   const Plan plan = plan_attention(problem_of(call, results), TunedTarget(device).get());
-  if (plan.launches.front().variant.library.lowering == Lowering::apple) require_apple_lane_layout(device);
+  for (const Launch& launch : plan.launches) {
+    if (launch.variant.library.lowering == Lowering::apple) require_apple_lane_layout(device);
+  }
   // Freeing this once the launches are queued is safe: the allocator reuses it only for later work on the stream.
   const at::Tensor scratch =
       plan.scratch_bytes ? at::empty({plan.scratch_bytes}, call.q.options().dtype(at::kByte)) : at::Tensor();
@@ -32,7 +38,14 @@ void execute(AttentionCall call, const AttentionResults& results) {
   operands.set(Operand::out, results.out);
   operands.set(Operand::row_max, results.row_max);
   operands.set(Operand::row_sum, results.row_sum);
+  operands.set(Operand::mask, call.scoring.mask);
+  operands.set(Operand::sinks, call.scoring.sinks);
+  operands.set(Operand::slopes, call.scoring.slopes);
   operands.set(Operand::scratch, scratch);
+  if (call.packed) {
+    operands.set(Operand::query_starts, call.packed->query_starts.per_row);
+    operands.set(Operand::key_starts, call.packed->key_starts.per_row);
+  }
   gpu_for(device).run(plan, operands, device);
 }
 

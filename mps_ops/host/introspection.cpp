@@ -32,25 +32,17 @@ std::string plan_json(const Plan& plan, const std::string& profile, const std::v
                   json_list(copies, [](const char* name) { return c10::str('"', name, '"'); }), "}");
 }
 
-void check_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, bool causal,
-                     std::optional<double> scale, std::optional<int64_t> kv_len, const OptionalTensor& kv_len_tensor,
-                     int64_t kv_start, const OptionalTensor& kv_start_tensor) {
-  checked_attention(q, k, v, causal, scale, kv_len, kv_len_tensor, kv_start, kv_start_tensor, true);
-}
+void do_nothing(const AttentionCall&) {}
 
-std::string explain(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, bool causal,
-                    std::optional<double> scale, std::optional<int64_t> kv_len, const OptionalTensor& kv_len_tensor,
-                    int64_t kv_start, const OptionalTensor& kv_start_tensor) {
-  const AttentionCall call =
-      checked_attention(q, k, v, causal, scale, kv_len, kv_len_tensor, kv_start, kv_start_tensor, true);
+std::string explain(const AttentionCall& call) {
   const AttentionResults results = empty_results(call, at::kMeta);
   const bool has_work = results.out.numel() > 0;
   std::vector<const char*> copies;
-  for (const auto& [name, rows] : {std::pair{"q", &q}, {"k", &k}, {"v", &v}}) {
+  for (const auto& [name, rows] : {std::pair{"q", &call.q}, {"k", &call.k}, {"v", &call.v}}) {
     if (has_work && !is_readable_in_place(*rows)) copies.push_back(name);
   }
-  if (q.is_cpu()) return plan_json({}, "cpu", copies);
-  const TunedTarget target(q.device());
+  if (call.q.is_cpu()) return plan_json({}, "cpu", copies);
+  const TunedTarget target(call.q.device());
   const Plan plan = has_work ? plan_attention(problem_of(call, results), target.get()) : Plan{};
   return plan_json(plan, target.get().profile.name, copies);
 }
@@ -69,13 +61,11 @@ void tune(std::string profile, c10::Dict<std::string, double> settings) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fm_attn_internal, library) {
-  const std::string attention_arguments =
-      "(Tensor q, Tensor k, Tensor v, bool causal, float? scale, int? kv_len, Tensor? kv_len_tensor, int kv_start, "
-      "Tensor? kv_start_tensor)";
-  library.def(("check_attention" + attention_arguments + " -> ()").c_str(), &check_attention);
+  const std::string arguments = kAttentionSchema;
+  library.def(("check_attention" + arguments + " -> ()").c_str(), &After<checked_attention, do_nothing>::call);
+  library.def(("explain" + arguments + " -> str").c_str(), &After<checked_attention, explain>::call);
   library.def("check_head_size(str name, int size) -> ()",
               [](std::string name, int64_t size) { check_head_size(name, size); });
-  library.def(("explain" + attention_arguments + " -> str").c_str(), &explain);
   library.def("explain_append(Tensor k_new, Tensor v_new, Tensor k_cache, Tensor v_cache) -> str", &explain_append);
   library.def("explain_probe() -> str", [] { return plan_json(plan_probe(), "any", {}); });
   library.def("metal_source(int[] variant) -> str",

@@ -9,7 +9,10 @@ namespace {
 
 // One function serves every device, so that tensors on mixed devices get its error and not the dispatcher's.
 void implement(torch::Library& library) {
-  library.impl("attention", TORCH_FN(attention));
+  using Attention = After<checked_attention, attention>;
+  using VarlenAttention = After<checked_varlen, varlen_attention>;
+  library.impl("attention", TORCH_FN(Attention::call));
+  library.impl("varlen_attention", TORCH_FN(VarlenAttention::call));
   library.impl("cache_append", TORCH_FN(cache_append));
   library.impl("kv_append", TORCH_FN(kv_append));
   library.impl("flash_decode", TORCH_FN(flash_decode));
@@ -21,13 +24,16 @@ void implement(torch::Library& library) {
 
 TORCH_LIBRARY(fm_attn, library) {
   library.set_python_module("torch_fm_attn._rules");
-  const auto define = [&](const char* schema) { library.def(schema, {at::Tag::pt2_compliant_tag}); };
-  // With check_kv_len off, a kv_len_tensor out of range gives NaN on the CPU too, as it always does on a GPU.
+  const auto define = [&](const std::string& schema) { library.def(schema.c_str(), {at::Tag::pt2_compliant_tag}); };
+  define(c10::str("attention", kAttentionSchema, " -> (Tensor out, Tensor row_max, Tensor row_log_sum)"));
   define(
-      "attention(Tensor q, Tensor k, Tensor v, bool causal=False, float? scale=None, SymInt? kv_len=None, "
-      "Tensor? kv_len_tensor=None, SymInt kv_start=0, Tensor? kv_start_tensor=None, bool check_kv_len=True) "
-      "-> (Tensor out, Tensor row_max, Tensor row_log_sum)");
-  define("cache_append(Tensor k_new, Tensor v_new, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor position) -> ()");
+      "varlen_attention(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor? cu_seqlens_k, SymInt max_seqlen_q, "
+      "SymInt max_seqlen_k, bool causal=False, float? scale=None, SymInt? kv_len=None, Tensor? kv_len_tensor=None, "
+      "SymInt window_left=-1, SymInt window_right=-1, float? softcap=None, Tensor? sinks=None, "
+      "Tensor? alibi_slopes=None) -> (Tensor out, Tensor row_max, Tensor row_log_sum)");
+  define(
+      "cache_append(Tensor k_new, Tensor v_new, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor position, "
+      "bool ring=False) -> ()");
   define(
       "kv_append(Tensor k_new, Tensor v_new, Tensor(a!) k_cache, Tensor(b!) v_cache, SymInt pos0=0, "
       "Tensor? pos0_tensor=None) -> ()");

@@ -5,33 +5,64 @@
 
 #include <tuple>
 
-#include "host/call.h"
+#include "host/check.h"
 
 namespace fm {
 
-using OptionalTensor = std::optional<at::Tensor>;
+using Outputs = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
+
+// `After<check, then>::call` has the parameters of `check`, and hands its result to `then`. It spares each use of a
+// long list of arguments from spelling it out.
+template <auto check, auto then>
+struct After;
+
+template <typename... Arguments, AttentionCall (*check)(Arguments...), auto then>
+struct After<check, then> {
+  static auto call(Arguments... arguments) { return then(check(arguments...)); }
+};
 
 // Batched, in batched_ops.cpp.
+
+// With check_kv_len off, a kv_len_tensor out of range gives NaN on the CPU too, as it always does on a GPU. With ring
+// on, position p lies in slot p % S, and only the last S positions count.
+constexpr char kAttentionSchema[] =
+    "(Tensor q, Tensor k, Tensor v, bool causal=False, float? scale=None, SymInt? kv_len=None, "
+    "Tensor? kv_len_tensor=None, SymInt kv_start=0, Tensor? kv_start_tensor=None, Tensor? mask=None, "
+    "SymInt window_left=-1, SymInt window_right=-1, float? softcap=None, Tensor? sinks=None, "
+    "Tensor? alibi_slopes=None, bool check_kv_len=True, bool ring=False)";
 
 AttentionCall checked_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, bool causal,
                                 std::optional<double> scale, std::optional<int64_t> kv_len,
                                 const OptionalTensor& kv_len_tensor, int64_t kv_start,
-                                const OptionalTensor& kv_start_tensor, bool check_kv_len);
+                                const OptionalTensor& kv_start_tensor, const OptionalTensor& mask, int64_t window_left,
+                                int64_t window_right, std::optional<double> softcap, const OptionalTensor& sinks,
+                                const OptionalTensor& alibi_slopes, bool check_kv_len, bool ring);
+
+// Checks the tensor, for `rows` batch rows, or else the number.
+Length checked_kv_len(int64_t kv_len, const OptionalTensor& kv_len_tensor, const at::Tensor& q, int64_t rows,
+                      LengthRange range, bool reads_tensor);
 
 AttentionResults empty_results(const AttentionCall& call, at::Device device);
 
-std::tuple<at::Tensor, at::Tensor, at::Tensor> attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                                                         bool causal, std::optional<double> scale,
-                                                         std::optional<int64_t> kv_len,
-                                                         const OptionalTensor& kv_len_tensor, int64_t kv_start,
-                                                         const OptionalTensor& kv_start_tensor, bool check_kv_len);
+Outputs attention(AttentionCall call);
 
-// Checks 4-D new rows against their caches, and gives the call for position 0.
+// Checks 4-D new rows against their caches, and gives the call for position 0. In a ring the latest rows win.
 AppendCall checked_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tensor& k_cache,
                           const at::Tensor& v_cache, bool wraps);
 
 void cache_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tensor& k_cache,
-                  const at::Tensor& v_cache, const at::Tensor& position);
+                  const at::Tensor& v_cache, const at::Tensor& position, bool ring);
+
+// Packed, in packed_ops.cpp.
+
+AttentionCall checked_varlen(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                             const at::Tensor& cu_seqlens_q, const OptionalTensor& cu_seqlens_k, int64_t max_seqlen_q,
+                             int64_t max_seqlen_k, bool causal, std::optional<double> scale,
+                             std::optional<int64_t> kv_len, const OptionalTensor& kv_len_tensor, int64_t window_left,
+                             int64_t window_right, std::optional<double> softcap, const OptionalTensor& sinks,
+                             const OptionalTensor& alibi_slopes);
+
+Outputs varlen_attention(AttentionCall call);
 
 // Single-sequence, in sequence_ops.cpp.
 
@@ -46,6 +77,9 @@ void flash_decode_reduce(const at::Tensor& m, const at::Tensor& l, const at::Ten
 
 void flash_prefill(const at::Tensor& q, const at::Tensor& k_cache, const at::Tensor& v_cache, const at::Tensor& out,
                    int64_t pos0, const OptionalTensor& pos0_tensor, std::optional<double> scale);
+
+// [n, H, D] as [1, H, n, D].
+inline at::Tensor batched_tokens(const at::Tensor& tokens) { return tokens.transpose(0, 1).unsqueeze(0); }
 
 // A native write must tell autograd itself. This raises for an inference tensor outside inference mode, so it goes
 // before the write.

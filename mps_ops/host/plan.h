@@ -25,6 +25,11 @@ enum class Operand {
   split_out,
   split_max,
   split_sum,
+  query_starts,
+  key_starts,
+  mask,
+  sinks,
+  slopes,
   scratch,
   k_new,
   v_new,
@@ -48,7 +53,7 @@ struct Grid {
 struct Launch {
   Variant variant;
   Grid grid;
-  std::variant<AttentionParams, ReduceParams, AppendParams, ProbeParams> params;
+  std::variant<AttentionParams, LabelParams, ReduceParams, AppendParams, ProbeParams> params;
   c10::SmallVector<Binding, FM_SLOT_COUNT> bindings;  // every slot but the parameters'
   std::optional<Grid> command_buffer = std::nullopt;  // for long work: each piece of this size ends a command buffer
 
@@ -60,7 +65,7 @@ void for_each_piece(const Launch& launch, Grid largest,
                     c10::function_ref<void(Grid size, std::string_view params)> visit);
 
 struct Plan {
-  c10::SmallVector<Launch, 2> launches;
+  c10::SmallVector<Launch, 3> launches;
   int splits = 1;
   int64_t scratch_bytes = 0;
 };

@@ -1,113 +1,64 @@
 #include "host/planner.h"
 
-#include <c10/util/Exception.h>
-
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/visibility.h"
+#include "host/tiling.h"
 
 namespace fm {
 namespace {
 
-constexpr int kFloatBytes = sizeof(float);
-constexpr int kStateBytes = 2 * kFloatBytes;  // a row's maximum and sum
-constexpr int kMaxDecodeRows = 8;             // per threadgroup; a larger query group is cut into chunks
-constexpr int kSmallKernelRegisters = 128;
+// A mask over fewer keys than this is read in less time than a launch to label it takes.
+constexpr int kFewestLabelledKeys = 256;
 
-int next_power_of_two(int value) {
-  int power = 1;
-  while (power < value) power *= 2;
-  return power;
+// How the work falls into threadgroups, before the keys are split.
+struct Tiles {
+  int across;    // key/value heads and slabs
+  int rows;      // row tiles in the grid
+  int64_t busy;  // threadgroups that have rows, roughly
+  int keys;      // a bound on those that one of them takes
+};
+
+Tiles count_tiles(const AttentionProblem& problem, const Library& library) {
+  const AttentionParams& params = problem.params;
+  const int across = problem.kv_heads * ceil_div(problem.value_dim, library.value_width);
+  const int rows = params.tokens * group_size(problem), sequences = params.packing.sequences;
+  const int full_tiles = ceil_div(rows, library.rows);
+  const int tile_tokens = std::min(tokens_of(problem), library.rows / group_size(problem) + 2);
+  return {.across = across,
+          .rows = problem.features.is_packed ? rows / library.rows + sequences + 1 : full_tiles,  // see sequence.h
+          .busy = int64_t(across) * std::max(full_tiles, sequences) * problem.batch,
+          .keys = std::min(problem.live_keys, params.reach.back + tile_tokens + params.reach.ahead)};
 }
 
-int group_size(const AttentionProblem& problem) { return problem.params.heads / problem.kv_heads; }
-int query_rows(const AttentionProblem& problem) { return group_size(problem) * problem.params.tokens; }
-int head_size(const AttentionProblem& problem) { return std::max(problem.key_dim, problem.value_dim); }
-
-const Tiling& choose_tiling(const std::vector<TilingRule>& rules, const AttentionProblem& problem) {
-  const auto rule = std::find_if(rules.begin(), rules.end(), [&](const TilingRule& rule) {
-    return bytes_of(problem.element) <= rule.element_bytes && head_size(problem) <= rule.head_size &&
-           query_rows(problem) <= rule.rows;
-  });
-  TORCH_INTERNAL_ASSERT(rule != rules.end(), "the profile has no tiling for this call");
-  return rule->tiling;
+// Multiply-adds in one threadgroup. A few rows wait on memory as long as 16 would compute.
+double products_of(const Library& library, int keys) {
+  return double(std::max(library.rows, 16)) * (library.key_width + library.value_width) * keys;
 }
 
-Library decode_library(const AttentionProblem& problem, const Tiling& tiling) {
-  const int width = next_power_of_two(head_size(problem));
-  const int rows = next_power_of_two(std::min(query_rows(problem), kMaxDecodeRows));
-  const int simdgroup_rows = std::min({rows, tiling.simdgroup_rows, width / kLaneColumns});
-  const int merged_rows = std::min(tiling.buffers, simdgroup_rows);
-  const int threads = tiling.simdgroups * kSimdWidth;
-  return {.kernel = Kernel::decode,
-          .element = problem.element,
-          .threads = threads,
-          .threadgroup_bytes = threads * merged_rows * kLaneColumns * kFloatBytes +
-                               round_up(tiling.simdgroups * simdgroup_rows * kStateBytes, kChunkBytes),
-          .registers = tiling.registers,
-          .key_width = width,
-          .value_width = width,
-          .rows = rows,
-          .simdgroup_rows = simdgroup_rows,
-          .keys = tiling.keys,
-          .buffers = merged_rows};
-}
-
-Library prefill_library(const AttentionProblem& problem, const Tiling& tiling, Lowering lowering) {
-  const auto staged_bytes = [&](int rows, int dim) { return rows * (dim * bytes_of(problem.element) + kChunkBytes); };
-  const int rows = tiling.simdgroups * tiling.simdgroup_rows;
-  const int key_bytes = staged_bytes(tiling.keys, problem.key_dim);
-  const int value_bytes = staged_bytes(tiling.keys, problem.value_dim);
-  return {.kernel = Kernel::prefill,
-          .element = problem.element,
-          .lowering = lowering,
-          .threads = tiling.simdgroups * kSimdWidth,
-          .threadgroup_bytes = staged_bytes(rows, problem.key_dim) +
-                               (tiling.buffers == 1 ? std::max(key_bytes, value_bytes) : key_bytes + value_bytes),
-          .registers = tiling.registers,
-          .key_width = problem.key_dim,
-          .value_width = problem.value_dim,
-          .rows = rows,
-          .simdgroup_rows = tiling.simdgroup_rows,
-          .keys = tiling.keys,
-          .buffers = tiling.buffers};
-}
-
-// Multiply-adds for one key in one threadgroup. A few rows wait on memory as long as 16 would compute.
-double products_per_key(const Library& library) {
-  return double(std::max(library.rows, 16)) * (library.key_width + library.value_width);
-}
-
-// A command buffer cannot end inside a threadgroup, and a lone one may get only a quarter of its core's speed.
-int fewest_splits(const AttentionProblem& problem, const Library& library, const Profile& profile) {
-  return int(4 * products_per_key(library) * problem.live_keys / profile.products_per_core) + 1;
+int choose_splits(const AttentionProblem& problem, const ChosenKernel& kernel, Tiles tiles, const Target& target) {
+  if (problem.returns_splits) return problem.params.splits;
+  if (!problem.may_split) return 1;
+  if (target.profile.splits) return *target.profile.splits;
+  // Rounds down, since a few threadgroups more than the GPU holds at once would take a whole second wave.
+  const int64_t to_fill = std::llround(kernel.tiling.threadgroups_per_core * target.cores) / tiles.busy;
+  // A command buffer cannot end inside a threadgroup, and a lone one may get only a quarter of its core's speed.
+  const int fewest = int(4 * products_of(kernel.library, tiles.keys) / target.profile.products_per_core) + 1;
+  const int wanted = std::max(int(std::min<int64_t>(to_fill, tiles.keys / kernel.tiling.min_split_keys)), fewest);
+  if (wanted == 1) return 1;
+  const bool whole_steps = kernel.library.kernel == Kernel::prefill || problem.features.mask != kAbsent;
+  return ceil_div(tiles.keys,
+                  even_split_length(tiles.keys, wanted, whole_steps ? keys_per_step(kernel.library) : kSplitGranule));
 }
 
 // Work of an eighth of the limit already ends its command buffer, so that a run of such calls does not add up.
 std::optional<Grid> command_buffer_for(const Launch& launch, int keys, const Target& target) {
   const Grid grid = launch.grid;
-  const double fitting =
-      target.profile.products_per_core * target.cores / (products_per_key(launch.variant.library) * keys);
+  const double fitting = target.profile.products_per_core * target.cores / products_of(launch.variant.library, keys);
   if (8 * double(grid.x) * double(grid.y) * double(grid.z) <= fitting) return std::nullopt;
   const int64_t count = int64_t(fitting);
   return Grid{std::clamp<int64_t>(count, 1, grid.x), std::clamp<int64_t>(count / grid.x, 1, grid.y),
               std::clamp<int64_t>(count / grid.x / grid.y, 1, grid.z)};
-}
-
-// Rounds down, since a few threadgroups more than the GPU holds at once would take a whole second wave.
-int choose_splits(const AttentionProblem& problem, const Library& library, const Tiling& tiling, const Target& target,
-                  int row_tiles) {
-  if (problem.returns_splits) return problem.params.splits;
-  if (!problem.may_split) return 1;
-  if (target.profile.splits) return *target.profile.splits;
-  const int64_t threadgroups = int64_t(problem.batch) * problem.kv_heads * row_tiles;
-  const int64_t to_fill = std::llround(tiling.threadgroups_per_core * target.cores) / threadgroups;
-  const int wanted = std::max(int(std::min<int64_t>(to_fill, problem.live_keys / tiling.min_split_keys)),
-                              fewest_splits(problem, library, target.profile));
-  if (wanted <= 1) return 1;
-  const int granule = library.kernel == Kernel::decode ? kSplitGranule : library.keys;
-  return ceil_div(problem.live_keys, even_split_length(problem.live_keys, wanted, granule));
 }
 
 Variant specialise(const Library& library, const AttentionProblem& problem) {
@@ -115,12 +66,36 @@ Variant specialise(const Library& library, const AttentionProblem& problem) {
   variant.constant(FM_CONSTANT_GROUP_SIZE) = group_size(problem);
   variant.constant(FM_CONSTANT_KEY_DIM) = problem.key_dim;
   variant.constant(FM_CONSTANT_VALUE_DIM) = problem.value_dim;
-  variant.constant(FM_CONSTANT_SCALE_SIGN) = problem.scale_sign;
+  variant.constant(FM_CONSTANT_TRANSFORM) = problem.features.transform;
   variant.constant(FM_CONSTANT_ALIGNED_OUTPUT) = problem.aligned_output;
+  variant.constant(FM_CONSTANT_MASK) = problem.features.mask;
+  variant.constant(FM_CONSTANT_SINKS) = problem.features.sinks;
+  variant.constant(FM_CONSTANT_SLOPES) = problem.features.slopes;
+  variant.constant(FM_CONSTANT_RING) = problem.features.is_ring;
+  variant.constant(FM_CONSTANT_PACKED) = problem.features.is_packed;
   return variant;
 }
 
 Binding bind_if(bool used, int slot, Operand operand) { return {slot, used ? operand : Operand::none}; }
+
+decltype(Launch::bindings) attention_bindings(const AttentionProblem& problem) {
+  const AttentionParams& params = problem.params;
+  const Features& features = problem.features;
+  return {{FM_SLOT_Q, Operand::q},
+          bind_if(params.key_limit > 0, FM_SLOT_K, Operand::k),
+          bind_if(params.key_limit > 0, FM_SLOT_V, Operand::v),
+          bind_if(params.kv_len.words, FM_SLOT_KV_LEN, Operand::kv_len),
+          bind_if(params.kv_start.words, FM_SLOT_KV_START, Operand::kv_start),
+          {FM_SLOT_OUT, Operand::out},
+          bind_if(params.writes_stats, FM_SLOT_ROW_MAX, Operand::row_max),
+          bind_if(params.writes_stats, FM_SLOT_ROW_SUM, Operand::row_sum),
+          bind_if(features.is_packed, FM_SLOT_QUERY_STARTS, Operand::query_starts),
+          bind_if(features.is_packed, FM_SLOT_KEY_STARTS, Operand::key_starts),
+          bind_if(features.mask, FM_SLOT_MASK, Operand::mask),
+          {FM_SLOT_LABELS, Operand::none},
+          bind_if(features.sinks, FM_SLOT_SINKS, Operand::sinks),
+          bind_if(features.slopes, FM_SLOT_SLOPES, Operand::slopes)};
+}
 
 void rebind(Launch& launch, Binding replacement) {
   for (Binding& binding : launch.bindings) {
@@ -128,21 +103,56 @@ void rebind(Launch& launch, Binding replacement) {
   }
 }
 
-// Sends the plan's one launch to scratch memory, and adds the launch that merges the splits from there.
-void merge_through_scratch(Plan& plan, const AttentionProblem& problem) {
+// Gives the offset of `bytes` new bytes of the plan's scratch memory.
+int64_t reserve_scratch(Plan& plan, int64_t bytes) {
+  const int64_t offset = round_up<int64_t>(plan.scratch_bytes, kChunkBytes);
+  plan.scratch_bytes = offset + bytes;
+  return offset;
+}
+
+// Gives the launch that labels the mask's tiles for `attend`. What the mask broadcasts over shares its labels.
+Launch label_mask(Plan& plan, Launch& attend, const AttentionProblem& problem) {
+  auto& params = std::get<AttentionParams>(attend.params);
+  const Strides& mask = params.mask;
+  const Library library = label_library(attend.variant.library);
+  const int64_t batch = mask.batch ? problem.batch : 1, row_tiles = mask.token ? params.row_tiles : 1;
+  const int kv_heads = mask.head ? problem.kv_heads : 1;
+  params.label_pairs = ceil_div(problem.stored_keys, kTilesPerLabel * library.keys);
+  const int64_t words = 2 * params.label_pairs;
+  params.labels = {mask.batch ? kv_heads * row_tiles * words : 0, mask.head ? row_tiles * words : 0,
+                   mask.token ? words : 0, 0};
+  const int64_t offset = reserve_scratch(plan, batch * kv_heads * row_tiles * words * int64_t(sizeof(uint32_t)));
+  rebind(attend, {FM_SLOT_LABELS, Operand::scratch, offset});
+
+  Variant variant{library};
+  variant.constant(FM_CONSTANT_MASK) = problem.features.mask;
+  return {variant,
+          {params.label_pairs, row_tiles, batch * kv_heads},
+          LabelParams{.mask = mask,
+                      .labels = params.labels,
+                      .kv_heads = kv_heads,
+                      .mask_heads = mask.head ? group_size(problem) : 1,
+                      .tokens = mask.token ? params.tokens : 1,
+                      .keys = problem.stored_keys,
+                      .group_size = group_size(problem),
+                      .tile_rows = attend.variant.library.rows},
+          {{FM_SLOT_MASK_TO_LABEL, Operand::mask}, {FM_SLOT_NEW_LABELS, Operand::scratch, offset}}};
+}
+
+// Sends the results of `attend` to scratch memory, and gives the launch that merges the splits from there.
+Launch merge_through_scratch(Plan& plan, Launch& attend, const AttentionProblem& problem) {
   const AttentionParams& whole = problem.params;
   const int64_t token_stride = int64_t(plan.splits) * problem.value_dim;
   const int64_t states = int64_t(problem.batch) * whole.heads * whole.tokens * plan.splits;
-  const int64_t max_offset = states * problem.value_dim * kFloatBytes;
-  const int64_t sum_offset = max_offset + states * kFloatBytes;
-  plan.scratch_bytes = sum_offset + states * kFloatBytes;
+  const int64_t out_offset = reserve_scratch(plan, states * problem.value_dim * kFloatBytes);
+  const int64_t max_offset = reserve_scratch(plan, states * kFloatBytes);
+  const int64_t sum_offset = reserve_scratch(plan, states * kFloatBytes);
 
-  Launch& attend = plan.launches.front();
   auto& params = std::get<AttentionParams>(attend.params);
   params.out = {token_stride * whole.tokens * whole.heads, token_stride * whole.tokens, token_stride, 1};
   params.writes_stats = true;
-  attend.variant.constant(FM_CONSTANT_ALIGNED_OUTPUT) = true;
-  rebind(attend, {FM_SLOT_OUT, Operand::scratch});
+  attend.variant.constant(FM_CONSTANT_ALIGNED_OUTPUT) = problem.value_dim % 4 == 0;
+  rebind(attend, {FM_SLOT_OUT, Operand::scratch, out_offset});
   rebind(attend, {FM_SLOT_ROW_MAX, Operand::scratch, max_offset});
   rebind(attend, {FM_SLOT_ROW_SUM, Operand::scratch, sum_offset});
 
@@ -153,99 +163,72 @@ void merge_through_scratch(Plan& plan, const AttentionProblem& problem) {
                             .value_dim = problem.value_dim,
                             .writes_stats = whole.writes_stats};
   Launch merge = plan_reduce({problem.element, problem.batch, merged}).launches.front();
-  rebind(merge, {FM_SLOT_SPLIT_OUT, Operand::scratch});
+  rebind(merge, {FM_SLOT_SPLIT_OUT, Operand::scratch, out_offset});
   rebind(merge, {FM_SLOT_SPLIT_MAX, Operand::scratch, max_offset});
   rebind(merge, {FM_SLOT_SPLIT_SUM, Operand::scratch, sum_offset});
-  plan.launches.push_back(merge);
+  return merge;
+}
+
+Plan plan_of(const Launch& launch) {
+  Plan plan;
+  plan.launches.push_back(launch);
+  return plan;
 }
 
 }  // namespace
 
 Plan plan_attention(const AttentionProblem& problem, const Target& target) {
-  const Profile& profile = target.profile;
-  // Returned splits promise float32 throughout, and matrix tiles may round the weights.
-  const bool decodes =
-      problem.returns_splits || query_rows(problem) <= profile.decode_rows[problem.element == Type::float32];
-  const Tiling& tiling = choose_tiling(decodes ? profile.decode : profile.prefill, problem);
-  Library library = decodes ? decode_library(problem, tiling) : prefill_library(problem, tiling, profile.lowering);
-  TORCH_CHECK(library.threadgroup_bytes <= profile.threadgroup_bytes, "fm_attn: this tiling takes ",
-              library.threadgroup_bytes, " bytes of threadgroup memory, and the ", profile.name, " profile allows ",
-              profile.threadgroup_bytes);
+  ChosenKernel kernel = choose_kernel(problem, target.profile);
+  const Tiles tiles = count_tiles(problem, kernel.library);
+  Plan plan;
+  plan.splits = choose_splits(problem, kernel, tiles, target);
+  kernel.library.partial = problem.returns_splits || plan.splits > 1;
 
   AttentionParams params = problem.params;
-  params.row_tiles = ceil_div(query_rows(problem), library.rows);
-  params.splits = choose_splits(problem, library, tiling, target, params.row_tiles);
-  library.partial = problem.returns_splits || params.splits > 1;
+  params.row_tiles = tiles.rows;
+  params.splits = plan.splits;
+  Launch attend{specialise(kernel.library, problem),
+                {tiles.across, int64_t(tiles.rows) * plan.splits, problem.batch},
+                params,
+                attention_bindings(problem)};
+  attend.command_buffer = command_buffer_for(attend, ceil_div(std::max(tiles.keys, 1), plan.splits), target);
 
-  Plan plan;
-  plan.splits = params.splits;
-  plan.launches.push_back({specialise(library, problem),
-                           {problem.kv_heads, int64_t(params.row_tiles) * params.splits, problem.batch},
-                           params,
-                           {{FM_SLOT_Q, Operand::q},
-                            bind_if(params.key_limit > 0, FM_SLOT_K, Operand::k),
-                            bind_if(params.key_limit > 0, FM_SLOT_V, Operand::v),
-                            bind_if(params.kv_len.words, FM_SLOT_KV_LEN, Operand::kv_len),
-                            bind_if(params.kv_start.words, FM_SLOT_KV_START, Operand::kv_start),
-                            {FM_SLOT_OUT, Operand::out},
-                            bind_if(params.writes_stats, FM_SLOT_ROW_MAX, Operand::row_max),
-                            bind_if(params.writes_stats, FM_SLOT_ROW_SUM, Operand::row_sum)}});
-  Launch& launch = plan.launches.front();
-  launch.command_buffer = command_buffer_for(launch, ceil_div(std::max(problem.live_keys, 1), plan.splits), target);
-  if (library.partial && !problem.returns_splits) merge_through_scratch(plan, problem);
+  const bool labels = problem.features.mask && params.mask.column != 0 && tiles.keys >= kFewestLabelledKeys;
+  const bool merges = plan.splits > 1 && !problem.returns_splits;
+  if (labels) plan.launches.push_back(label_mask(plan, attend, problem));
+  const std::optional<Launch> merge =
+      merges ? std::optional(merge_through_scratch(plan, attend, problem)) : std::nullopt;
+  plan.launches.push_back(attend);
+  if (merge) plan.launches.push_back(*merge);
   return plan;
 }
 
 Plan plan_reduce(const ReduceProblem& problem) {
   ReduceParams params = problem.params;
   params.column_blocks = ceil_div(params.value_dim, kSimdWidth);
-  // The work is a wait for memory, so many splits are shared among SIMD-groups to have all loads in flight at once.
-  const int simdgroups = params.splits <= 8 ? 1 : 8;
-  const Library library{.kernel = Kernel::reduce,
-                        .element = problem.element,
-                        .threads = simdgroups * kSimdWidth,
-                        .threadgroup_bytes = simdgroups * (kSimdWidth * kFloatBytes + kStateBytes),
-                        .registers = kSmallKernelRegisters};
-  Plan plan;
-  plan.launches.push_back({{library},
-                           {int64_t(params.column_blocks) * params.tokens, params.heads, problem.batch},
-                           params,
-                           {{FM_SLOT_SPLIT_OUT, Operand::split_out},
-                            {FM_SLOT_SPLIT_MAX, Operand::split_max},
-                            {FM_SLOT_SPLIT_SUM, Operand::split_sum},
-                            {FM_SLOT_MERGED_OUT, Operand::out},
-                            bind_if(params.writes_stats, FM_SLOT_MERGED_MAX, Operand::row_max),
-                            bind_if(params.writes_stats, FM_SLOT_MERGED_SUM, Operand::row_sum)}});
-  return plan;
+  return plan_of({{reduce_library(problem.element, params.splits)},
+                  {int64_t(params.column_blocks) * params.tokens, params.heads, problem.batch},
+                  params,
+                  {{FM_SLOT_SPLIT_OUT, Operand::split_out},
+                   {FM_SLOT_SPLIT_MAX, Operand::split_max},
+                   {FM_SLOT_SPLIT_SUM, Operand::split_sum},
+                   {FM_SLOT_MERGED_OUT, Operand::out},
+                   bind_if(params.writes_stats, FM_SLOT_MERGED_MAX, Operand::row_max),
+                   bind_if(params.writes_stats, FM_SLOT_MERGED_SUM, Operand::row_sum)}});
 }
 
 Plan plan_append(const AppendProblem& problem) {
-  constexpr int kTokensPerThreadgroup = 4;  // one for each SIMD-group
-  const Library library{.kernel = Kernel::kv_append,
-                        .element = problem.unit,
-                        .threads = kTokensPerThreadgroup * kSimdWidth,
-                        .registers = kSmallKernelRegisters};
-  Plan plan;
-  plan.launches.push_back({{library},
-                           {ceil_div(problem.params.tokens, kTokensPerThreadgroup), problem.kv_heads, problem.batch},
-                           problem.params,
-                           {{FM_SLOT_K_NEW, Operand::k_new},
-                            {FM_SLOT_V_NEW, Operand::v_new},
-                            bind_if(problem.params.position.words, FM_SLOT_POSITION, Operand::position),
-                            {FM_SLOT_K_CACHE, Operand::k},
-                            {FM_SLOT_V_CACHE, Operand::v}}});
-  return plan;
+  const Library library = append_library(problem.unit);
+  return plan_of({{library},
+                  {ceil_div(problem.params.tokens, library.threads / kSimdWidth), problem.kv_heads, problem.batch},
+                  problem.params,
+                  {{FM_SLOT_K_NEW, Operand::k_new},
+                   {FM_SLOT_V_NEW, Operand::v_new},
+                   bind_if(problem.params.position.words, FM_SLOT_POSITION, Operand::position),
+                   {FM_SLOT_K_CACHE, Operand::k},
+                   {FM_SLOT_V_CACHE, Operand::v}}});
 }
 
-Plan plan_probe() {
-  const Library library{.kernel = Kernel::probe,
-                        .element = Type::float32,
-                        .threads = kSimdWidth,
-                        .threadgroup_bytes = kBlock * kBlock * kFloatBytes,
-                        .registers = kSmallKernelRegisters};
-  Plan plan;
-  plan.launches.push_back({{library}, {1, 1, 1}, ProbeParams{}, {{FM_SLOT_ELEMENTS, Operand::out}}});
-  return plan;
-}
+Plan plan_probe() { return plan_of({{probe_library()}, {1, 1, 1}, ProbeParams{}, {{FM_SLOT_ELEMENTS, Operand::out}}}); }
 
 }  // namespace fm

@@ -9,18 +9,29 @@
 
 namespace fm {
 
+// The function constants that a call's options decide. See interface.h for their values.
+struct Features {
+  int transform;
+  int mask;
+  int sinks;
+  int slopes;
+  bool is_ring;
+  bool is_packed;
+};
+
 struct AttentionProblem {
   Type element;
   int batch;
   int kv_heads;
   int key_dim;
   int value_dim;
-  int scale_sign;
-  int live_keys;  // a bound on how many keys a query sees
+  int stored_keys;  // S
+  int live_keys;    // a bound on how many of them lie between a sequence's start and end
+  Features features;
   bool may_split;
   bool returns_splits;     // the caller has set `splits` and `split_length`, and wants each split's state
   bool aligned_output;     // four adjacent output elements can be written as one
-  AttentionParams params;  // the planner sets `row_tiles`, and `splits` unless the caller has
+  AttentionParams params;  // the planner sets `row_tiles`, the labels, and `splits` unless the caller has
 };
 
 struct ReduceProblem {

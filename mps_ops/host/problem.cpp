@@ -1,5 +1,7 @@
 #include "host/problem.h"
 
+#include <ATen/ops/zeros.h>
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -24,7 +26,7 @@ bool is_made_of(const at::Tensor& tensor, int64_t unit_bytes) {
                                          : tensor.storage_offset() * tensor.element_size();
   const int64_t byte_counts = start | byte_stride(tensor, 0) | byte_stride(tensor, 1) | byte_stride(tensor, 2) |
                               tensor.size(3) * tensor.element_size();
-  return tensor.stride(3) == 1 && byte_counts % unit_bytes == 0;
+  return (tensor.stride(3) == 1 || tensor.size(3) == 1) && byte_counts % unit_bytes == 0;
 }
 
 Strides strides_in(const at::Tensor& tensor, int64_t unit_bytes) {
@@ -33,37 +35,83 @@ Strides strides_in(const at::Tensor& tensor, int64_t unit_bytes) {
 }
 
 LengthSource source_of(const Length& length) {
-  if (!length.per_row.defined()) return {0, length.offset, 0};
+  if (!length.per_row.defined() || length.per_row.numel() == 0) return {0, length.offset, 0};
   const int words = int(length.per_row.element_size() / sizeof(int));
   return {length.per_row.numel() > 1 ? length.per_row.stride(0) * words : 0, length.offset, words};
 }
 
 int live_keys_of(const AttentionCall& call) {
-  const int end = call.kv_len.per_row.defined() ? call.key_limit : call.kv_len.offset;
-  return std::max(end - call.kv_start.offset, 0);
+  if (call.packed) return call.packed->most_keys;
+  const int end =
+      call.kv_len.per_row.defined() ? (call.is_ring ? kMaxRingPosition : call.key_limit) : call.kv_len.offset;
+  return std::clamp(end - call.kv_start.offset, 0, call.key_limit);
+}
+
+int storage_of(const at::Tensor& numbers) {
+  if (!numbers.defined() || numbers.numel() == 0) return kAbsent;
+  return numbers.scalar_type() == at::kBool ? kBools : numbers.scalar_type() == at::kFloat ? kFloats : kElements;
+}
+
+// In elements. The tensor's dimensions are those of a [batch, head, token, column] tensor from `first` on.
+Strides strides_of(const at::Tensor& numbers, int first) {
+  std::array<int64_t, 4> strides = {};
+  for (int dim = 0; numbers.defined() && dim < numbers.dim(); ++dim) {
+    strides[first + dim] = byte_stride(numbers, dim) / numbers.element_size();
+  }
+  return {strides[0], strides[1], strides[2], strides[3]};
+}
+
+int transform_of(const Scoring& scoring) {
+  if (scoring.softcap > 0) return kCapProduct;
+  const bool has_bias = storage_of(scoring.mask) > kBools || scoring.slopes.defined();
+  // GPUs flush a subnormal unit to zero, and zero times the -inf of a hidden score would be NaN.
+  return has_bias || scoring.scale < std::numeric_limits<float>::min() ? kScaleProduct : kKeepProduct;
+}
+
+Packing packing_of(const std::optional<PackedSequences>& packed) {
+  if (!packed) return {};
+  return {source_of(packed->query_starts),
+          source_of(packed->key_starts),
+          packed->count(),
+          packed->most_queries,
+          packed->most_keys,
+          packed->has_kv_len};
 }
 
 }  // namespace
 
 bool is_readable_in_place(const at::Tensor& rows) {
   if (rows.numel() == 0) return true;
-  if (rows.is_cpu()) return rows.stride(3) == 1;
+  if (rows.is_cpu()) return rows.stride(3) == 1 || rows.size(3) == 1;
   // Within a head, kernels count chunks in 32 bits: a 64-bit multiply is four times the cost on an Apple GPU.
   return is_made_of(rows, kChunkBytes) && byte_stride(rows, 2) / kChunkBytes * rows.size(2) <= UINT32_MAX;
 }
 
+at::Tensor readable_copy(const at::Tensor& rows) {
+  const int64_t dim = rows.size(3);
+  const int64_t padded = rows.is_cpu() ? dim : round_up<int64_t>(dim, kChunkBytes / rows.element_size());
+  if (padded == dim) return rows.clone(at::MemoryFormat::Contiguous);
+  return at::zeros({rows.size(0), rows.size(1), rows.size(2), padded}, rows.options()).narrow(3, 0, dim).copy_(rows);
+}
+
 AttentionProblem problem_of(const AttentionCall& call, const AttentionResults& results) {
-  // GPUs flush a subnormal scale to zero, and zero times the -inf of a hidden score would be NaN.
-  const int sign = std::abs(call.scale) < std::numeric_limits<float>::min() ? 0 : call.scale > 0 ? 1 : -1;
-  const double magnitude = sign ? std::abs(call.scale) : 1;
+  const Scoring& scoring = call.scoring;
+  const int transform = transform_of(scoring);
+  const double unit = transform == kKeepProduct ? scoring.scale : 1;
   const int64_t out_bytes = results.out.element_size();
   return {.element = type_of(call.q),
           .batch = int(call.q.size(0)),
           .kv_heads = int(call.k.size(1)),
           .key_dim = int(call.k.size(3)),
           .value_dim = int(call.v.size(3)),
-          .scale_sign = sign,
+          .stored_keys = call.key_limit,
           .live_keys = live_keys_of(call),
+          .features = {.transform = transform,
+                       .mask = storage_of(scoring.mask),
+                       .sinks = storage_of(scoring.sinks),
+                       .slopes = storage_of(scoring.slopes),
+                       .is_ring = call.is_ring,
+                       .is_packed = call.packed.has_value()},
           .may_split = call.may_allocate,
           .returns_splits = call.fixed_splits.has_value(),
           .aligned_output = is_made_of(results.out, 4 * out_bytes),
@@ -71,17 +119,24 @@ AttentionProblem problem_of(const AttentionCall& call, const AttentionResults& r
                      .k = strides_in(call.k, kChunkBytes),
                      .v = strides_in(call.v, kChunkBytes),
                      .out = strides_in(results.out, out_bytes),
+                     .mask = strides_of(scoring.mask, 0),
+                     .sinks = strides_of(scoring.sinks, 1),
+                     .slopes = strides_of(scoring.slopes, 0),
                      .kv_len = source_of(call.kv_len),
                      .kv_start = source_of(call.kv_start),
+                     .packing = packing_of(call.packed),
+                     .reach = call.reach,
                      .heads = int(call.q.size(1)),
                      .tokens = int(call.q.size(2)),
                      .key_limit = call.key_limit,
-                     .reach = call.reach,
                      .splits = call.fixed_splits ? call.fixed_splits->count : 0,
                      .split_length = call.fixed_splits ? call.fixed_splits->length : 0,
                      .writes_stats = results.row_max.defined(),
-                     .scale = float(magnitude),
-                     .scale_log2 = float(std::min<double>(magnitude * M_LOG2E, std::numeric_limits<float>::max()))}};
+                     .scale = scoring.scale,
+                     .softcap = scoring.softcap,
+                     .inverse_softcap = scoring.softcap > 0 ? 1 / scoring.softcap : 0,
+                     .score_unit = float(unit),
+                     .score_unit_log2 = float(std::min<double>(unit * M_LOG2E, std::numeric_limits<float>::max()))}};
 }
 
 ReduceProblem problem_of(const ReduceCall& call) {

@@ -34,10 +34,10 @@ struct Profile {
   std::string name;
   Lowering lowering;
   int threadgroup_bytes;
-  double products_per_core;        // multiply-adds in one command buffer
-  std::array<int, 2> decode_rows;  // in 16 and in 32 bits: up to this many rows take decode, and more prefill
-  std::vector<TilingRule> decode;  // the first rule that applies is used
-  std::vector<TilingRule> prefill;
+  double products_per_core;                  // multiply-adds in one command buffer
+  std::array<int, 2> decode_rows;            // in 16 and in 32 bits: up to this many rows take decode, and more prefill
+  std::vector<TilingRule> decode;            // the first rule that applies is used
+  std::vector<TilingRule> prefill;           // where none applies, decode serves any number of rows
   std::optional<int> splits = std::nullopt;  // forces the split count
 };
 

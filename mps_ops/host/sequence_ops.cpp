@@ -1,14 +1,10 @@
 // The single-sequence ops view their tensors as a batch of one and take the batched path.
-#include "host/check.h"
 #include "host/execute.h"
 #include "host/ops.h"
-#include "kernels/visibility.h"
+#include "host/options.h"
 
 namespace fm {
 namespace {
-
-// [n, H, D] as [1, H, n, D].
-at::Tensor batched_tokens(const at::Tensor& tokens) { return tokens.transpose(0, 1).unsqueeze(0); }
 
 void check_cache_ranks(const at::Tensor& k_cache, const at::Tensor& v_cache) {
   check_rank({"k_cache", k_cache}, 3, "[Hkv, max_seq, D]");
@@ -25,12 +21,12 @@ at::Tensor checked_position(const char* name, int64_t value, const OptionalTenso
 }
 
 // `q` is already batched. The lengths are left for the caller to set.
-AttentionCall checked_on_caches(const at::Tensor& q, const at::Tensor& k_cache, const at::Tensor& v_cache, int reach,
+AttentionCall checked_on_caches(const at::Tensor& q, const at::Tensor& k_cache, const at::Tensor& v_cache, bool causal,
                                 std::optional<double> scale) {
   check_cache_ranks(k_cache, v_cache);
   const at::Tensor k = k_cache.unsqueeze(0), v = v_cache.unsqueeze(0);
   check_attention_inputs({"q", q}, {"k_cache", k}, {"v_cache", v});
-  return {q, k, v, {}, {}, int(k.size(2)), reach, checked_scale(scale, q)};
+  return {q, k, v, {}, {}, int(k.size(2)), checked_reach(causal, -1, -1), {checked_scale(scale, q)}};
 }
 
 void check_float32(Argument argument, Argument reference) {
@@ -51,14 +47,7 @@ void kv_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tenso
   call.position.per_row = checked_position("pos0", pos0, pos0_tensor, {"k_cache", k_cache}, {});
   if (k_new.size(0) == 0) return;
 
-  // Rows that the same call would overwrite are skipped, so that no two threads write one slot.
-  const int64_t slots = k_cache.size(1);
-  const int64_t skipped = std::max<int64_t>(k_new.size(0) - slots, 0);
-  if (skipped > 0) {
-    call.k_new = call.k_new.narrow(2, skipped, slots);
-    call.v_new = call.v_new.narrow(2, skipped, slots);
-  }
-  call.position.offset = int((pos0 % slots + skipped) % slots);
+  call.position.offset += int(pos0 % k_cache.size(1));
   mark_written(k_cache);
   mark_written(v_cache);
   execute(call);
@@ -68,7 +57,7 @@ void flash_decode(const at::Tensor& q, const at::Tensor& k_cache, const at::Tens
                   const at::Tensor& l, const at::Tensor& acc, int64_t n_splits, int64_t split_len, int64_t seq_len,
                   const OptionalTensor& seq_len_tensor, std::optional<double> scale) {
   check_rank({"q", q}, 2, "[H, D]");
-  AttentionCall call = checked_on_caches(q.unsqueeze(0).unsqueeze(2), k_cache, v_cache, kUnlimitedReach, scale);
+  AttentionCall call = checked_on_caches(q.unsqueeze(0).unsqueeze(2), k_cache, v_cache, /*causal=*/false, scale);
   TORCH_CHECK_VALUE(n_splits >= 1 && n_splits <= kMaxTokens, "n_splits is ", n_splits, ", but it must be from 1 to ",
                     kMaxTokens);
   TORCH_CHECK_VALUE(split_len >= 1, "split_len is ", split_len, ", but it must be at least 1");
@@ -120,7 +109,7 @@ void flash_decode_reduce(const at::Tensor& m, const at::Tensor& l, const at::Ten
 void flash_prefill(const at::Tensor& q, const at::Tensor& k_cache, const at::Tensor& v_cache, const at::Tensor& out,
                    int64_t pos0, const OptionalTensor& pos0_tensor, std::optional<double> scale) {
   check_rank({"q", q}, 3, "[n, H, D]");
-  AttentionCall call = checked_on_caches(batched_tokens(q), k_cache, v_cache, /*reach=*/0, scale);
+  AttentionCall call = checked_on_caches(batched_tokens(q), k_cache, v_cache, /*causal=*/true, scale);
   const int64_t tokens = q.size(0);
   TORCH_CHECK_VALUE(tokens <= call.key_limit, "q has ", tokens,
                     " tokens, but pos0 + n must be at most the cache's max_seq, ", call.key_limit);

@@ -8,7 +8,7 @@
 namespace fm {
 
 const char* name_of(Kernel kernel) {
-  constexpr const char* names[] = {"kv_append", "decode", "prefill", "reduce", "probe"};
+  constexpr const char* names[] = {"kv_append", "decode", "prefill", "reduce", "probe", "mask_blocks"};
   return names[int(kernel)];
 }
 
@@ -24,7 +24,7 @@ int bytes_of(Type type) {
 
 int keys_per_step(const Library& library) {
   if (library.kernel != Kernel::decode) return library.keys;
-  const int teams = library.threads / (library.key_width / kLaneColumns);
+  const int teams = library.threads / (library.key_width / lane_columns(library.key_width));
   return library.keys * teams / (library.rows / library.simdgroup_rows);
 }
 
@@ -63,6 +63,7 @@ std::string source_of(const Library& library) {
   define("ROWS", library.rows);
   define("SIMDGROUP_ROWS", library.simdgroup_rows);
   define("KEYS", library.keys);
+  define("STEP_KEYS", keys_per_step(library));
   define("BUFFERS", library.buffers);
   return source + embedded_source(c10::str("kernels/", name_of(library.kernel), ".metal"));
 }

@@ -11,7 +11,7 @@
 
 namespace fm {
 
-enum class Kernel : int { kv_append, decode, prefill, reduce, probe };
+enum class Kernel : int { kv_append, decode, prefill, reduce, probe, mask_blocks };
 
 // The last three only carry bits, for kv_append.
 enum class Type : int { float32, float16, bfloat16, bits16, bits32, chunk };

@@ -1,7 +1,7 @@
 // What the host and the kernels agree on: buffer slots, function constants and parameter structs.
 #pragma once
 
-#include "portable.h"
+#include "visibility.h"
 
 // Slots and constants are macros because Metal's attributes take them. A kernel lists its buffers in slot order,
 // which is how CUDA binds them.
@@ -16,6 +16,16 @@
 #define FM_SLOT_OUT 6
 #define FM_SLOT_ROW_MAX 7
 #define FM_SLOT_ROW_SUM 8
+#define FM_SLOT_QUERY_STARTS 9
+#define FM_SLOT_KEY_STARTS 10
+#define FM_SLOT_MASK 11
+#define FM_SLOT_LABELS 12
+#define FM_SLOT_SINKS 13
+#define FM_SLOT_SLOPES 14
+
+// mask_blocks
+#define FM_SLOT_MASK_TO_LABEL 1
+#define FM_SLOT_NEW_LABELS 2
 
 // reduce
 #define FM_SLOT_SPLIT_OUT 1
@@ -35,19 +45,40 @@
 // probe
 #define FM_SLOT_ELEMENTS 1
 
-#define FM_SLOT_COUNT 9
+#define FM_SLOT_COUNT 15
 
-// Function constants, all of type int. Only decode and prefill have any.
+// Function constants, all of type int. A feature that is off costs a pipeline nothing.
 #define FM_CONSTANT_GROUP_SIZE 260
 #define FM_CONSTANT_KEY_DIM 261
 #define FM_CONSTANT_VALUE_DIM 262
-#define FM_CONSTANT_SCALE_SIGN 263
+#define FM_CONSTANT_TRANSFORM 263
 #define FM_CONSTANT_ALIGNED_OUTPUT 264
+#define FM_CONSTANT_MASK 265
+#define FM_CONSTANT_SINKS 266
+#define FM_CONSTANT_SLOPES 267
+#define FM_CONSTANT_RING 268
+#define FM_CONSTANT_PACKED 269
 
 #define FM_CONSTANT_FIRST FM_CONSTANT_GROUP_SIZE
-#define FM_CONSTANT_COUNT 5
+#define FM_CONSTANT_COUNT 10
 
 namespace fm {
+
+// What turns a product q.k into a score. Where the logit is just a positive multiple of the product, the softmax
+// applies that factor for free, and the product itself serves.
+FM_CONST int kKeepProduct = 0;
+FM_CONST int kScaleProduct = 1;
+FM_CONST int kCapProduct = 2;
+
+// What the mask, the sinks or the slopes are stored as.
+FM_CONST int kAbsent = 0;
+FM_CONST int kBools = 1;
+FM_CONST int kElements = 2;  // q's dtype
+FM_CONST int kFloats = 3;
+
+// A mask's tiles are labelled in groups of this many, as a pair of words with a bit for each tile. In the first word it
+// says that the tile shows a key, and in the second that it holds anything but "shown, with no bias".
+FM_CONST int kTilesPerLabel = 32;
 
 // A threadgroup's place in a launch's grid. A grid can be dispatched in pieces, so every parameter struct starts with
 // the place of its piece's first threadgroup.
@@ -72,25 +103,56 @@ struct LengthSource {
   int words;  // in an entry: 1 for int32, 2 for int64, 0 when there is no buffer
 };
 
+// Sequences that lie end to end in one batch row. Each source has one entry more than there are sequences.
+struct Packing {
+  LengthSource query_starts;
+  LengthSource key_starts;
+  int sequences;
+  int most_queries;  // of a valid sequence
+  int most_keys;
+  int has_kv_len;  // otherwise a sequence has all the keys up to the next one's
+};
+
 struct AttentionParams {
   Group origin;
-  int unused;
+  int label_pairs;  // for each row tile; 0 if the mask has not been labelled
   Strides q;
   Strides k;
   Strides v;
   Strides out;  // a row's splits follow one another
+  Strides mask;
+  Strides labels;  // by batch row, key/value head and row tile
+  Strides sinks;   // by head
+  Strides slopes;  // by batch row and head
   LengthSource kv_len;
   LengthSource kv_start;
+  Packing packing;
+  Reach reach;
   int heads;
   int tokens;
-  int key_limit;  // the largest valid kv_len
-  int reach;      // see Visibility
+  int key_limit;  // the largest valid kv_len, or a ring's slots
   int row_tiles;
   int splits;
   int split_length;  // 0 divides the live keys evenly
   int writes_stats;
-  float scale;       // its magnitude, or 1 in place of 0; the sign is a function constant
-  float scale_log2;  // scale * log2(e)
+  float scale;
+  float softcap;
+  float inverse_softcap;
+  float score_unit;       // turns a score into a logit
+  float score_unit_log2;  // score_unit * log2(e)
+};
+
+struct LabelParams {
+  Group origin;
+  int unused;
+  Strides mask;
+  Strides labels;
+  int kv_heads;    // 1 if the mask is the same for all heads
+  int mask_heads;  // for each key/value head: the group size, or 1 likewise
+  int tokens;      // 1 if it is the same for all tokens
+  int keys;
+  int group_size;
+  int tile_rows;
 };
 
 struct ReduceParams {
@@ -126,14 +188,16 @@ struct ProbeParams {
 // Each size is the sum of the members' sizes, so no compiler has padded anything and all offsets agree.
 static_assert(sizeof(Strides) == 4 * 8, "Strides is padded");
 static_assert(sizeof(LengthSource) == 8 + 2 * 4, "LengthSource is padded");
-static_assert(sizeof(AttentionParams) == 16 + 4 * 32 + 2 * 16 + 10 * 4, "AttentionParams is padded");
+static_assert(sizeof(Packing) == 2 * 16 + 4 * 4, "Packing is padded");
+static_assert(sizeof(AttentionParams) == 16 + 8 * 32 + 2 * 16 + 48 + 14 * 4, "AttentionParams is padded");
+static_assert(sizeof(LabelParams) == 16 + 2 * 32 + 6 * 4, "LabelParams is padded");
 static_assert(sizeof(ReduceParams) == 16 + 32 + 6 * 4, "ReduceParams is padded");
 static_assert(sizeof(AppendParams) == 16 + 4 * 32 + 16 + 4 * 4, "AppendParams is padded");
 
 // Tiles are made of square blocks of this size.
 FM_CONST int kBlock = 8;
 
-// A decode lane holds this many columns of a row.
-FM_CONST int kLaneColumns = 8;
+// The columns of a row that a decode lane holds: 8, or more where a whole SIMD-group would not span the row.
+FM_FUNC constexpr int lane_columns(int width) { return most(width / kSimdWidth, 8); }
 
 }  // namespace fm

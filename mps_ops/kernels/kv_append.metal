@@ -17,8 +17,8 @@ FM_FUNC void copy_row(device Element* to, int64_t to_stride, const device Elemen
 FM_FUNC int slot_of(const constant AppendParams& params, int64_t position, int token) {
   if (position < 0) return -1;
   if (params.wraps == 0) return position < params.capacity - token ? int(position) + token : -1;
-  const int slot = int(position % params.capacity) + token;  // the host keeps token below the capacity
-  return slot < params.capacity ? slot : slot - params.capacity;
+  return wrap_once(int(position % params.capacity) + token,
+                   params.capacity);  // the host keeps token below the capacity
 }
 
 // The grid is (tokens, key/value head, batch row).

@@ -3,26 +3,47 @@
 
 #include "work.h"
 
-// What to multiply a row's accumulated values by, when the weights applied to them add up to `applied`.
-FM_FUNC float output_factor(SoftmaxState state, float applied) {
-  if (state.sum != state.sum) return state.sum;
-  return reciprocal_or_zero(applied) * (kPartial ? state.sum : 1.0f);
+struct RowResult {
+  float output_factor;  // for the accumulated values
+  float max;            // the largest logit
+  float sum;            // of exp(logit - max)
+};
+
+// `applied` is the sum of the weights that the values were really multiplied by. The first split takes in the sink.
+FM_FUNC RowResult finish_row(const thread Work& work, int row, SoftmaxState state, float applied) {
+  RowResult result = RowResult{reciprocal_or_zero(applied), state.reported_max(work.params->score_unit), state.sum};
+  if (state.sum != state.sum) return RowResult{state.sum, state.sum, state.sum};
+  if (sink_storage == kAbsent || work.split != 0) {
+    if (kPartial) result.output_factor *= state.sum;
+    return result;
+  }
+
+  SoftmaxState logits = SoftmaxState{M_LOG2E_F, max(result.max, FM_NO_PEAK), state.sum};
+  const float sink = work.sink_of(row);
+  logits.raise_peak(sink);
+  const float weight_of_keys = logits.sum;
+  logits.add(sink);
+  const float share = kPartial ? weight_of_keys : weight_of_keys * reciprocal_or_zero(logits.sum);
+  return RowResult{result.output_factor * share, logits.reported_max(1.0f), logits.sum};
 }
 
 struct OutputRow {
   device Output* base;
   int64_t column_stride;
+  int columns;
 
   // `column` is a multiple of `Count`.
   template <int Count>
   FM_FUNC void store(int column, vec<float, Count> values) const {
-    if (column >= value_dim) return;
+    if (column >= columns) return;
     vec<Output, Count> rounded;
     FM_EACH (nth, Count) rounded[nth] = Output(values[nth]);
     if (aligned_output != 0) {
       *reinterpret_cast<device vec<Output, Count>*>(base + column) = rounded;
     } else {
-      FM_EACH (nth, Count) base[(column + nth) * column_stride] = rounded[nth];
+      FM_EACH (nth, Count) {
+        if (column + nth < columns) base[(column + nth) * column_stride] = rounded[nth];
+      }
     }
   }
 };
@@ -36,16 +57,18 @@ struct Results {
   FM_FUNC OutputRow output_row(const thread Work& work, int row) const {
     const constant Strides& strides = work.params->out;
     return OutputRow{out + work.batch * strides.batch + work.head_of(row) * strides.head +
-                         token_of(row) * strides.token + int64_t(work.split) * value_dim,
-                     strides.column};
+                         (work.first_token + token_of(row)) * strides.token + int64_t(work.split) * value_dim +
+                         work.first_column * strides.column,
+                     strides.column, value_dim - work.first_column};
   }
 
-  FM_FUNC void store_stats(const thread Work& work, int row, SoftmaxState state) const {
+  FM_FUNC void store_stats(const thread Work& work, int row, RowResult result) const {
     const constant AttentionParams& params = *work.params;
-    if (params.writes_stats == 0) return;
-    const int flat_row = (work.batch * params.heads + work.head_of(row)) * params.tokens + token_of(row);
+    if (params.writes_stats == 0 || work.first_column != 0) return;
+    const int flat_row =
+        (work.batch * params.heads + work.head_of(row)) * params.tokens + work.first_token + token_of(row);
     const int64_t index = int64_t(flat_row) * params.splits + work.split;
-    row_max[index] = state.reported_max(params.scale);
-    row_sum[index] = kPartial ? state.sum : precise::log(state.sum);
+    row_max[index] = result.max;
+    row_sum[index] = kPartial ? result.sum : precise::log(result.sum);
   }
 };

@@ -7,7 +7,7 @@
 #define FM_HIDDEN (-INFINITY)
 
 // The peak of a row that has seen no key. It is finite, since -inf minus -inf would be NaN.
-#define FM_NO_PEAK (-FLT_MAX)
+#define FM_NO_PEAK (-MAXFLOAT)
 
 // Scores may be in any positive unit. Subtracting before converting keeps the largest weight at exactly 1, however
 // large the scores are.

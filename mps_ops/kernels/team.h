@@ -5,13 +5,14 @@
 // in one bit hold each other's rows in swapped slots, and every exchange is a bare shuffle with no select.
 #pragma once
 
-#include "work.h"
+#include "scoring.h"
 
 // Of a power of two up to 32.
 FM_FUNC constexpr int log2_of(int power) {
   return (power > 1) + (power > 2) + (power > 4) + (power > 8) + (power > 16);
 }
 
+FM_CONST int kLaneColumns = lane_columns(kKeyWidth);
 FM_CONST int kTeamLanes = kKeyWidth / kLaneColumns;
 FM_CONST int kSliceChunks = kLaneColumns / kChunkElements;
 FM_CONST int kSlots = kSimdgroupRows;
@@ -23,8 +24,8 @@ FM_CONST int kSlotBits = log2_of(kSlots);
 FM_CONST int kRowGroups = kRows / kSimdgroupRows;
 FM_CONST int kSeats = kRowGroups * kTeamLanes;
 FM_CONST int kTeams = kThreads / kSeats;  // per row group
-FM_CONST int kKeysPerStep = kTeams * kTeamKeys;
 
+static_assert(kStepKeys == kTeams * kTeamKeys, "the planner counts a step's keys differently");
 static_assert(kKeyWidth == kValueWidth && kTeamLanes <= kSimdWidth, "a team spans a row and fits a SIMD-group");
 static_assert(kSlots <= kTeamLanes, "each row needs a lane to own it");
 static_assert(kSimdgroups % kRowGroups == 0, "row groups share the SIMD-groups evenly");
@@ -124,7 +125,7 @@ FM_FUNC float sum_to_owner(thread float* parts) {
 // The value that the owner of the row in `slot` holds.
 FM_FUNC float from_owner(float own, int slot) { return slot == 0 ? own : simd_shuffle_xor(own, ushort(slot)); }
 
-FM_FUNC Scores score(const thread RowSlices& queries, const thread KeySlices& keys) {
+FM_FUNC Scores score(const thread RowSlices& queries, const thread KeySlices& keys, const thread Work& work) {
   Scores scores;
   FM_EACH (key, kTeamKeys) {
     float parts[kSlots];
@@ -133,14 +134,16 @@ FM_FUNC Scores score(const thread RowSlices& queries, const thread KeySlices& ke
       FM_EACH (nth, kLaneColumns - 1)
         parts[slot] = fma(queries.at[slot][nth + 1], keys.of[key].column(nth + 1), parts[slot]);
     }
-    scores.of[key] = score_of(sum_to_owner(parts));
+    scores.of[key] = score_of(sum_to_owner(parts), work);
   }
   return scores;
 }
 
-FM_FUNC void hide(thread Scores& scores, Span visible, int first, Place place) {
-  visible = visible.counted_from(first + place.team);
-  FM_EACH (nth, kTeamKeys) scores.of[nth] = visible.holds(nth * kTeams) ? scores.of[nth] : FM_HIDDEN;
+// Applies one of scoring.h's rules to the scores of the step that starts at key `first`.
+template <typename Rule>
+FM_FUNC void apply(thread Scores& scores, const thread Work& work, int first, Place place) {
+  const Rule rule(work, work.rows.begin + place.seat.row(0), first + place.team);
+  FM_EACH (nth, kTeamKeys) scores.of[nth] = rule.applied_to(scores.of[nth], nth * kTeams);
 }
 
 // Each row is multiplied by its owner's factor.

@@ -3,7 +3,7 @@
 
 #include "work.h"
 
-FM_CONST int kTileKeys = FM_KEYS;
+FM_CONST int kTileKeys = kStepKeys;
 
 // In each block of a tile, a lane holds two adjacent columns of one row. The lowering says which.
 FM_CONST int kRowBlocks = kSimdgroupRows / kBlock;

@@ -3,6 +3,7 @@
 
 #include "lowering.h"
 #include "results.h"
+#include "scoring.h"
 
 // A lane's place in the tiles: it has one row in each row block, and two columns in each column block.
 struct TileLane {
@@ -27,24 +28,23 @@ FM_FUNC float sum_across_row(float value) {
   return value + simd_shuffle_xor(value, ushort(kRowLaneBitHigh));
 }
 
-FM_FUNC ScoreTile score(StagedKeys queries, StagedKeys keys, uint lane) {
+FM_FUNC ScoreTile score(StagedKeys queries, StagedKeys keys, const thread Work& work, uint lane) {
   ScoreTile scores = multiply_transposed(queries, keys, lane);
   FM_EACH (row, kRowBlocks) {
     FM_EACH (key, kKeyBlocks) {
-      FM_EACH (nth, 2) scores.at[row][key][nth] = score_of(scores.at[row][key][nth]);
+      FM_EACH (nth, 2) scores.at[row][key][nth] = score_of(scores.at[row][key][nth], work);
     }
   }
   return scores;
 }
 
-// `first` is the tile's first key.
-FM_FUNC void hide(thread ScoreTile& scores, const thread Work& work, int first, TileLane place) {
+// Applies one of scoring.h's rules to the tile that starts at key `first`.
+template <typename Rule>
+FM_FUNC void apply(thread ScoreTile& scores, const thread Work& work, int first, TileLane place) {
   FM_EACH (row, kRowBlocks) {
-    const Span visible = work.keys_of(place.row(row)).counted_from(first + place.first_column);
+    const Rule rule(work, place.row(row), first + place.first_column);
     FM_EACH (key, kKeyBlocks) {
-      FM_EACH (nth, 2) {
-        if (!visible.holds(key * kBlock + nth)) scores.at[row][key][nth] = FM_HIDDEN;
-      }
+      FM_EACH (nth, 2) scores.at[row][key][nth] = rule.applied_to(scores.at[row][key][nth], key * kBlock + nth);
     }
   }
 }
@@ -78,10 +78,12 @@ struct TileSoftmax {
     FM_EACH (row, kRowBlocks) states[row].sum = sum_across_row(states[row].sum);
     FM_EACH (row, kRowBlocks) {
       if (place.row(row) >= work.rows.end) continue;
-      rescale(output, row, output_factor(states[row], applied_weight(output, row, states[row].sum)));
+      const RowResult result =
+          finish_row(work, place.row(row), states[row], applied_weight(output, row, states[row].sum));
+      rescale(output, row, result.output_factor);
       const OutputRow destination = results.output_row(work, place.row(row));
       FM_EACH (column, kValueBlocks) destination.store<2>(place.column(column), output.at[row][column]);
-      if (place.first_column == 0) results.store_stats(work, place.row(row), states[row]);
+      if (place.first_column == 0) results.store_stats(work, place.row(row), result);
     }
   }
 };

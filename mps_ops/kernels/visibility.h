@@ -7,6 +7,8 @@ namespace fm {
 
 FM_CONST int kMaxTokens = 1 << 24;
 
+FM_CONST int kMaxRingPosition = 0x7fffffff;
+
 // A reach that excludes no key, yet cannot overflow when added to a position.
 FM_CONST int kUnlimitedReach = 2 * kMaxTokens;
 
@@ -24,15 +26,26 @@ struct Span {
   FM_FUNC bool covers(Span other) const { return begin <= other.begin && other.end <= end; }
 };
 
+FM_FUNC Span overlap(Span a, Span b) { return Span{most(a.begin, b.begin), least(a.end, b.end)}; }
+
+// How many positions a query sees on each side of its own. Causal attention sees none ahead.
+struct Reach {
+  int back;
+  int ahead;
+};
+
 // The rule for one batch row. The queries are the last tokens of the sequence.
 struct Visibility {
-  Span stored;         // slots outside may hold anything, NaN included, and must not be read
+  Span stored;         // keys outside may hold anything, NaN included, and must not be read
   int first_position;  // of query token 0; negative when there are more queries than keys
-  int reach;           // how far past its own position a query sees: 0 when causal
-  bool valid;          // false for lengths out of range: then nothing is visible, and the results must be NaN
+  Reach reach;
+  int rotation;  // the slot of key 0, in a ring
+  bool valid;    // false for lengths out of range: then nothing is visible, and the results must be NaN
+
+  FM_FUNC int position_of(int token) const { return first_position + token; }
 
   FM_FUNC Span keys_of(int token) const {
-    return Span{stored.begin, least(stored.end, first_position + token + reach + 1)};
+    return overlap(stored, Span{position_of(token) - reach.back, position_of(token) + reach.ahead + 1});
   }
 
   // Both edges move forward with the token, so the outer tokens of a range decide for all of it.
@@ -41,11 +54,23 @@ struct Visibility {
 };
 
 // The lengths may come straight from device memory, so any value is possible.
-FM_FUNC Visibility make_visibility(int64_t kv_start, int64_t kv_len, int key_limit, int tokens, int reach) {
+FM_FUNC Visibility make_visibility(int64_t kv_start, int64_t kv_len, int key_limit, int tokens, Reach reach) {
   const bool valid = kv_start >= 0 && kv_len >= 0 && kv_len <= key_limit;
   const Span stored = valid ? Span{int(least(kv_start, kv_len)), int(kv_len)} : Span{0, 0};
-  return Visibility{stored, stored.end - tokens, reach, valid};
+  return Visibility{stored, stored.end - tokens, reach, 0, valid};
 }
+
+// In a ring, position p lies in slot p % slots. Keys count from the oldest one held, which keeps their numbers small.
+FM_FUNC Visibility make_ring_visibility(int64_t kv_start, int64_t kv_len, int slots, int tokens, Reach reach) {
+  const int lost = slots < kv_len && kv_len <= kMaxRingPosition ? int(kv_len) - slots : 0;
+  const int64_t start = kv_start < 0 ? kv_start : most(kv_start - lost, int64_t(0));
+  Visibility visibility = make_visibility(start, kv_len - lost, slots, tokens, reach);
+  visibility.rotation = int(uint32_t(lost) % uint32_t(slots));
+  return visibility;
+}
+
+// `index` is below twice the slots.
+FM_FUNC int wrap_once(int index, int slots) { return index < slots ? index : index - slots; }
 
 // The shortest length, a multiple of `granule`, at which `splits` splits cover `keys` keys.
 FM_FUNC int even_split_length(int keys, int splits, int granule) { return round_up(ceil_div(keys, splits), granule); }

@@ -1,33 +1,9 @@
 // What one threadgroup of decode or prefill attends: a tile of query rows of one key/value head, against one split of
 // the keys that they see.
-//
-// A head's rows pack its whole query group, token by token: row r is token r / G of query head r % G. That is what
-// lets one read of K and V serve the group.
 #pragma once
 
-#include "chunk.h"
-#include "length.h"
-#include "softmax.h"
-#include "visibility.h"
-
-FM_FUNCTION_CONSTANT(group_size, FM_CONSTANT_GROUP_SIZE);
-FM_FUNCTION_CONSTANT(key_dim, FM_CONSTANT_KEY_DIM);
-FM_FUNCTION_CONSTANT(value_dim, FM_CONSTANT_VALUE_DIM);
-FM_FUNCTION_CONSTANT(scale_sign, FM_CONSTANT_SCALE_SIGN);
-FM_FUNCTION_CONSTANT(aligned_output, FM_CONSTANT_ALIGNED_OUTPUT);
-
-FM_CONST int kRows = FM_ROWS;
-FM_CONST int kSimdgroupRows = FM_SIMDGROUP_ROWS;
-FM_CONST int kKeyWidth = FM_KEY_WIDTH;
-FM_CONST int kValueWidth = FM_VALUE_WIDTH;
-
-// A partial result is one split's state, for reduce to merge.
-FM_CONST bool kPartial = FM_PARTIAL != 0;
-#if FM_PARTIAL
-using Output = float;
-#else
-using Output = Element;
-#endif
+#include "loaders.h"
+#include "sequence.h"
 
 // clang-format off
 #define FM_ATTENTION_ARGUMENTS                                       \
@@ -39,104 +15,136 @@ using Output = Element;
   const device int* kv_start [[buffer(FM_SLOT_KV_START)]],           \
   device Output* out [[buffer(FM_SLOT_OUT)]],                        \
   device float* row_max [[buffer(FM_SLOT_ROW_MAX)]],                 \
-  device float* row_sum [[buffer(FM_SLOT_ROW_SUM)]]
+  device float* row_sum [[buffer(FM_SLOT_ROW_SUM)]],                 \
+  const device int* query_starts [[buffer(FM_SLOT_QUERY_STARTS)]],   \
+  const device int* key_starts [[buffer(FM_SLOT_KEY_STARTS)]],       \
+  const device uchar* mask [[buffer(FM_SLOT_MASK)]],                 \
+  const device uint* labels [[buffer(FM_SLOT_LABELS)]],              \
+  const device uchar* sinks [[buffer(FM_SLOT_SINKS)]],               \
+  const device uchar* slopes [[buffer(FM_SLOT_SLOPES)]]
+
+#define FM_OPTIONS Options{Lengths{kv_len, kv_start, query_starts, key_starts}, mask, labels, sinks, slopes}
 // clang-format on
 
-FM_FUNC int token_of(int row) { return int(uint(row) / uint(group_size)); }
-
-// Not `%`: a row can be a quotient, and Apple's compiler is known to get `(x / A) % B` wrong.
-FM_FUNC int head_in_group(int row) { return row - token_of(row) * group_size; }
-
-// The score transform. Scores stay in units of the scale's magnitude, which the softmax applies for free.
-FM_FUNC float score_of(float product) { return scale_sign > 0 ? product : product * float(scale_sign); }
-
-// Loads one key/value head's queries, by packed row.
-struct QueryRows {
-  const device Chunk* base;
-  int64_t head_stride;
-  uint token_stride;
-  int end;
-
-  FM_FUNC ChunkSource at(int first, int ahead, int chunk) const {
-    const int row = first + ahead;
-    return ChunkSource{base + head_in_group(row) * head_stride + (uint(token_of(row)) * token_stride + uint(chunk)),
-                       row < end && chunk * kChunkElements < key_dim};
-  }
+// The buffers that a call may do without.
+struct Options {
+  Lengths lengths;
+  const device uchar* mask;
+  const device uint* labels;
+  const device uchar* sinks;
+  const device uchar* slopes;
 };
 
-// Loads one head's keys or values. Slots from `end` on may hold NaN, so they are absent.
-struct CacheRows {
-  const device Chunk* base;
-  uint token_stride;
-  int end;
-  int dim;
+// The keys that a threadgroup takes in one turn of its main loop.
+FM_CONST int kStepKeys = FM_STEP_KEYS;
 
-  // Of key `first + ahead`. A caller's loads share `first` and differ in a constant `ahead`, so each costs one add.
-  FM_FUNC ChunkSource at(int first, int ahead, int chunk) const {
-    return ChunkSource{base + (uint(first) * token_stride + uint(chunk)) + ulong(ahead) * token_stride,
-                       ahead < end - first && chunk * kChunkElements < dim};
-  }
-};
+// A mask's labels are for steps that start on multiples of their size.
+FM_FUNC int start_of_step(int key) { return mask_storage == kAbsent ? key : key / kStepKeys * kStepKeys; }
 
 struct Work {
   const constant AttentionParams* params;
+  Options options;
   int batch;
+  int sequence;
   int kv_head;
   int split;
-  Span rows;
+  int first_token;   // of the sequence, in q and the results
+  int first_column;  // of the values and the output
+  Span rows;         // empty for a packed sequence's spare tile
   Visibility visibility;
   Span keys;         // those of this split that any of the rows sees
   Span common_keys;  // those that all of them see
+  Labels labels;
 
-  FM_FUNC Span keys_of(int row) const {
-    const Span seen = visibility.keys_of(token_of(row));
-    return Span{max(seen.begin, keys.begin), min(seen.end, keys.end)};
+  FM_FUNC Span keys_of(int row) const { return overlap(visibility.keys_of(token_of(row)), keys); }
+  FM_FUNC int head_of(int row) const { return kv_head * group_size + head_in_group(row); }
+  FM_FUNC float sink_of(int row) const {
+    return read_number(options.sinks, head_of(row) * params->sinks.head, sink_storage);
   }
 
-  FM_FUNC int head_of(int row) const { return kv_head * group_size + head_in_group(row); }
+  // A step is named by its first key. Those that the mask hides are left out, and one from `keys.end` on is the end.
+  FM_FUNC int first_step() const { return keys.size() == 0 ? keys.begin : shown_step_from(start_of_step(keys.begin)); }
+  FM_FUNC int step_after(int first) const { return shown_step_from(first + kStepKeys); }
+  FM_FUNC bool must_read_mask(int first) const {
+    return mask_storage != kAbsent && labels.is_mixed(uint(first / kStepKeys));
+  }
+
+  FM_FUNC int shown_step_from(int first) const {
+    if (mask_storage == kAbsent) return first;
+    return int(labels.next_shown(uint(first / kStepKeys), uint(ceil_div(keys.end, kStepKeys)))) * kStepKeys;
+  }
 
   FM_FUNC QueryRows query_rows(const device Chunk* q) const {
-    return QueryRows{q + batch * params->q.batch + kv_head * group_size * params->q.head, params->q.head,
-                     uint(params->q.token), rows.end};
+    const constant Strides& strides = params->q;
+    return QueryRows{q + batch * strides.batch + kv_head * group_size * strides.head + first_token * strides.token,
+                     strides.head, uint(strides.token), rows.end};
   }
 
   FM_FUNC CacheRows key_rows(const device Chunk* k) const { return cache_rows(k, params->k, key_dim); }
-  FM_FUNC CacheRows value_rows(const device Chunk* v) const { return cache_rows(v, params->v, value_dim); }
+
+  FM_FUNC CacheRows value_rows(const device Chunk* v) const {
+    return cache_rows(v + first_column / kChunkElements, params->v, value_dim - first_column);
+  }
 
   FM_FUNC CacheRows cache_rows(const device Chunk* cache, const constant Strides& strides, int dim) const {
-    return CacheRows{cache + batch * strides.batch + kv_head * strides.head, uint(strides.token), keys.end, dim};
+    return CacheRows{cache + batch * strides.batch + kv_head * strides.head,
+                     uint(strides.token),
+                     keys,
+                     dim,
+                     visibility.rotation,
+                     params->key_limit};
   }
 
   // Lengths out of range leave no key visible, and this NaN then spreads to all of the row's results.
   FM_FUNC SoftmaxState initial_state() const {
-    SoftmaxState state = empty_softmax(params->scale_log2);
+    SoftmaxState state = empty_softmax(params->score_unit_log2);
     if (!visibility.valid) state.sum = NAN;
     return state;
   }
+
+  // Splits share out only the stretch that the mask shows, or a mostly empty cache would leave most of them idle.
+  FM_FUNC Span own_split_of(Span seen, int granule, uint lane) const {
+    if (mask_storage != kAbsent && labels.pairs != 0) {
+      const Span tiles = labels.shown_tiles(lane);
+      seen = overlap(seen, Span{tiles.begin * kStepKeys, tiles.end * kStepKeys});
+    }
+    const Span steps = Span{start_of_step(seen.begin), seen.end};
+    const int even_length =
+        even_split_length(steps.size(), params->splits, mask_storage == kAbsent ? granule : kStepKeys);
+    return overlap(seen, split_of(steps, split, params->split_length > 0 ? params->split_length : even_length));
+  }
 };
 
-// The grid is (key/value head, split and row tile, batch row). A split's length is a multiple of `granule`.
-FM_FUNC Work find_work(const constant AttentionParams& params, uint3 group_in_piece, const device int* kv_len,
-                       const device int* kv_start, int granule) {
+// The grid is (key/value head and slab, split and row tile, batch row). Values too wide for the registers are cut into
+// slabs, each of which computes the scores anew. A split's length is a multiple of `granule`.
+FM_FUNC Work find_work(const constant AttentionParams& params, Options options, uint3 group_in_piece, uint lane,
+                       int granule) {
   const Group group = place_in_grid(params.origin, group_in_piece);
+  const int slabs = ceil_div(int(value_dim), kValueWidth);
   Work work;
   work.params = &params;
+  work.options = options;
   work.batch = group.z;
-  work.kv_head = group.x;
+  work.kv_head = int(uint(group.x) / uint(slabs));
+  work.first_column = (group.x - work.kv_head * slabs) * kValueWidth;
   work.split = kPartial ? int(uint(group.y) / uint(params.row_tiles)) : 0;
   // Later rows see more keys. Starting them first leaves the short tiles to fill the GPU's last gaps.
   const int tile = params.row_tiles - 1 - (group.y - work.split * params.row_tiles);
-  work.rows = Span{tile * kRows, min((tile + 1) * kRows, params.tokens * group_size)};
-  work.visibility =
-      make_visibility(read_length(params.kv_start, kv_start, work.batch),
-                      read_length(params.kv_len, kv_len, work.batch), params.key_limit, params.tokens, params.reach);
 
-  const Span tokens = Span{token_of(work.rows.begin), token_of(work.rows.end - 1) + 1};
+  const Sequence sequence = is_packed != 0 ? packed_sequence(params, options.lengths, tile, lane)
+                                           : batch_row(params, options.lengths, work.batch);
+  const int first_row = (tile - sequence.first_tile) * kRows;
+  work.sequence = sequence.index;
+  work.first_token = sequence.tokens.begin;
+  work.rows = Span{first_row, min(first_row + kRows, sequence.tokens.size() * group_size)};
+  work.visibility = sequence.visibility;
+  work.labels = Labels{options.labels + work.batch * params.labels.batch + work.kv_head * params.labels.head +
+                           tile * params.labels.token,
+                       params.label_pairs};
+
+  const Span tokens = Span{token_of(first_row), token_of(max(work.rows.end - 1, first_row)) + 1};
   const Span seen = work.visibility.keys_of_any(tokens);
-  const int split_length =
-      params.split_length > 0 ? params.split_length : even_split_length(seen.size(), params.splits, granule);
-  work.keys = kPartial ? split_of(seen, work.split, split_length) : seen;
-  work.common_keys = work.visibility.keys_of_all(tokens);
-  work.common_keys.end = min(work.common_keys.end, work.keys.end);
+  work.keys = kPartial ? work.own_split_of(seen, granule, lane) : seen;
+  work.common_keys = overlap(work.visibility.keys_of_all(tokens), work.keys);
   return work;
 }

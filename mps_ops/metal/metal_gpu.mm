@@ -70,7 +70,7 @@ class MetalGpu final : public Gpu {
 
   void run(const Plan& plan, const Operands& operands, at::Device) override {
     at::mps::MPSStream* stream = at::mps::getCurrentMPSStream();  // per thread, so never cached
-    c10::SmallVector<Dispatch, 2> dispatches;
+    c10::SmallVector<Dispatch, 3> dispatches;
     for (const Launch& launch : plan.launches) {
       Dispatch dispatch{&launch, pipeline_for(stream->device(), launch.variant), {}};
       for (const Binding& binding : launch.bindings) dispatch.buffers.push_back(look_up(binding, launch, operands));

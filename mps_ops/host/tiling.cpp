@@ -1,0 +1,134 @@
+#include "host/tiling.h"
+
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+
+namespace fm {
+namespace {
+
+constexpr int kStateBytes = 2 * kFloatBytes;  // a row's maximum and sum
+constexpr int kMaxDecodeRows = 8;             // per threadgroup; a larger query group is cut into chunks
+constexpr int kSmallKernelRegisters = 128;
+constexpr int kWidestSlab = 256;  // of a prefill's output, which stays in registers
+constexpr int kWidthStep = 16;    // the depth of NVIDIA's mma
+
+int next_power_of_two(int value) {
+  int power = 1;
+  while (power < value) power *= 2;
+  return power;
+}
+
+int query_rows(const AttentionProblem& problem) { return group_size(problem) * std::max(tokens_of(problem), 1); }
+int head_size(const AttentionProblem& problem) { return std::max(problem.key_dim, problem.value_dim); }
+
+const Tiling* find_tiling(const std::vector<TilingRule>& rules, const AttentionProblem& problem) {
+  const auto rule = std::find_if(rules.begin(), rules.end(), [&](const TilingRule& rule) {
+    return bytes_of(problem.element) <= rule.element_bytes && head_size(problem) <= rule.head_size &&
+           query_rows(problem) <= rule.rows;
+  });
+  return rule == rules.end() ? nullptr : &rule->tiling;
+}
+
+// A team is a power of two of lanes, and each of them holds whole chunks.
+int decode_width(int head_size) {
+  const int widest_narrow = kSimdWidth * lane_columns(0);
+  return head_size <= widest_narrow ? next_power_of_two(std::max(head_size, 32)) : round_up(head_size, widest_narrow);
+}
+
+Library decode_library(const AttentionProblem& problem, const Tiling& tiling) {
+  const int width = decode_width(head_size(problem));
+  const int rows = next_power_of_two(std::min(query_rows(problem), kMaxDecodeRows));
+  const int simdgroup_rows = std::min({rows, tiling.simdgroup_rows, width / lane_columns(width)});
+  const int merged_rows = std::min(tiling.buffers, simdgroup_rows);
+  const int threads = tiling.simdgroups * kSimdWidth;
+  return {.kernel = Kernel::decode,
+          .element = problem.element,
+          .threads = threads,
+          .threadgroup_bytes = threads * merged_rows * lane_columns(width) * kFloatBytes +
+                               round_up(tiling.simdgroups * simdgroup_rows * kStateBytes, kChunkBytes),
+          .registers = tiling.registers,
+          .key_width = width,
+          .value_width = width,
+          .rows = rows,
+          .simdgroup_rows = simdgroup_rows,
+          .keys = tiling.keys,
+          .buffers = merged_rows};
+}
+
+Library prefill_library(const AttentionProblem& problem, const Tiling& tiling, Lowering lowering) {
+  const auto staged_bytes = [&](int rows, int width) {
+    return rows * (width * bytes_of(problem.element) + kChunkBytes);
+  };
+  const int rows = tiling.simdgroups * tiling.simdgroup_rows;
+  const int key_width = round_up(problem.key_dim, kWidthStep);
+  const int value_width = round_up(ceil_div(problem.value_dim, ceil_div(problem.value_dim, kWidestSlab)), kWidthStep);
+  const int key_bytes = staged_bytes(tiling.keys, key_width);
+  const int value_bytes = staged_bytes(tiling.keys, value_width);
+  return {.kernel = Kernel::prefill,
+          .element = problem.element,
+          .lowering = lowering,
+          .threads = tiling.simdgroups * kSimdWidth,
+          .threadgroup_bytes = staged_bytes(rows, key_width) +
+                               (tiling.buffers == 1 ? std::max(key_bytes, value_bytes) : key_bytes + value_bytes),
+          .registers = tiling.registers,
+          .key_width = key_width,
+          .value_width = value_width,
+          .rows = rows,
+          .simdgroup_rows = tiling.simdgroup_rows,
+          .keys = tiling.keys,
+          .buffers = tiling.buffers};
+}
+
+}  // namespace
+
+ChosenKernel choose_kernel(const AttentionProblem& problem, const Profile& profile) {
+  // Returned splits promise float32 throughout, and matrix tiles may round the weights.
+  const bool wants_tiles =
+      !problem.returns_splits && query_rows(problem) > profile.decode_rows[problem.element == Type::float32];
+  const Tiling* const tiles = wants_tiles ? find_tiling(profile.prefill, problem) : nullptr;
+  const Tiling* const tiling = tiles ? tiles : find_tiling(profile.decode, problem);
+  TORCH_INTERNAL_ASSERT(tiling, "the profile has no tiling for this call");
+  const Library library =
+      tiles ? prefill_library(problem, *tiling, profile.lowering) : decode_library(problem, *tiling);
+  TORCH_CHECK(library.threadgroup_bytes <= profile.threadgroup_bytes, "fm_attn: this tiling takes ",
+              library.threadgroup_bytes, " bytes of threadgroup memory, and the ", profile.name, " profile allows ",
+              profile.threadgroup_bytes);
+  return {library, *tiling};
+}
+
+// Each thread has about 8 loads in flight.
+Library label_library(const Library& attention) {
+  const int keys = keys_per_step(attention);
+  const int simdgroups = std::clamp(keys / 8, 1, 8);
+  return {.kernel = Kernel::mask_blocks,
+          .element = attention.element,
+          .threads = simdgroups * kSimdWidth,
+          .threadgroup_bytes = simdgroups * 2 * int(sizeof(uint32_t)),
+          .registers = kSmallKernelRegisters,
+          .keys = keys};
+}
+
+// The work is a wait for memory, so many splits are shared among SIMD-groups to have all loads in flight at once.
+Library reduce_library(Type element, int splits) {
+  const int simdgroups = splits <= 8 ? 1 : 8;
+  return {.kernel = Kernel::reduce,
+          .element = element,
+          .threads = simdgroups * kSimdWidth,
+          .threadgroup_bytes = simdgroups * (kSimdWidth * kFloatBytes + kStateBytes),
+          .registers = kSmallKernelRegisters};
+}
+
+Library append_library(Type unit) {
+  return {.kernel = Kernel::kv_append, .element = unit, .threads = 4 * kSimdWidth, .registers = kSmallKernelRegisters};
+}
+
+Library probe_library() {
+  return {.kernel = Kernel::probe,
+          .element = Type::float32,
+          .threads = kSimdWidth,
+          .threadgroup_bytes = kBlock * kBlock * kFloatBytes,
+          .registers = kSmallKernelRegisters};
+}
+
+}  // namespace fm

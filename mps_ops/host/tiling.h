@@ -1,0 +1,30 @@
+// Chooses the kernel for a problem, and sizes each kernel's library.
+#pragma once
+
+#include "host/planner.h"
+
+namespace fm {
+
+constexpr int kFloatBytes = sizeof(float);
+
+inline int group_size(const AttentionProblem& problem) { return problem.params.heads / problem.kv_heads; }
+
+// Of one sequence, at most.
+inline int tokens_of(const AttentionProblem& problem) {
+  return problem.features.is_packed ? problem.params.packing.most_queries : problem.params.tokens;
+}
+
+struct ChosenKernel {
+  Library library;
+  const Tiling& tiling;
+};
+
+// Decode or prefill. The library is not yet marked as partial.
+ChosenKernel choose_kernel(const AttentionProblem& problem, const Profile& profile);
+
+Library label_library(const Library& attention);
+Library reduce_library(Type element, int splits);
+Library append_library(Type unit);
+Library probe_library();
+
+}  // namespace fm

@@ -1,0 +1,53 @@
+// From the product q.k to the score that the softmax takes: a transform, then the rules below, in their order.
+//
+// A rule is made for one query row and one key. It is then applied to the scores of keys a constant `ahead` of that
+// one.
+#pragma once
+
+#include "work.h"
+
+FM_FUNC float score_of(float product, const thread Work& work) {
+  if (score_transform == kKeepProduct) return product;
+  const float scaled = product * work.params->scale;
+  if (score_transform == kScaleProduct) return scaled;
+  return work.params->softcap * precise::tanh(scaled * work.params->inverse_softcap);  // the fast one overflows to NaN
+}
+
+struct AddMask {
+  MaskRow mask;
+  Span readable;
+
+  FM_FUNC AddMask(const thread Work& work, int row, int key)
+      : mask(work.options.mask, work.params->mask, work.batch, work.head_of(row), token_of(row), key),
+        readable(row < work.rows.end ? work.keys.counted_from(key) : Span{0, 0}) {}
+
+  // A hidden key's score may be infinite or NaN, so adding -inf would not do.
+  FM_FUNC float applied_to(float score, int ahead) const {
+    const float bias = readable.holds(ahead) ? mask.bias_at(ahead) : 0.0f;
+    return bias == FM_HIDDEN ? bias : score + bias;
+  }
+};
+
+// ALiBi.
+struct SubtractDistance {
+  float slope;
+  int own_key;
+
+  FM_FUNC SubtractDistance(const thread Work& work, int row, int key)
+      : slope(read_number(work.options.slopes,
+                          work.sequence * work.params->slopes.batch + work.head_of(row) * work.params->slopes.head,
+                          slope_storage)),
+        own_key(work.visibility.position_of(token_of(row)) - key) {}
+
+  FM_FUNC float applied_to(float score, int ahead) const {
+    return fma(-slope, fabs(float(own_key) - float(ahead)), score);
+  }
+};
+
+struct HideOutOfReach {
+  Span visible;
+
+  FM_FUNC HideOutOfReach(const thread Work& work, int row, int key) : visible(work.keys_of(row).counted_from(key)) {}
+
+  FM_FUNC float applied_to(float score, int ahead) const { return visible.holds(ahead) ? score : FM_HIDDEN; }
+};

@@ -1,0 +1,115 @@
+"""Maps a stock `scaled_dot_product_attention` call onto `attention`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._arguments import autocast, flag, optional_number, optional_tensor, require_tensors
+from ._attention import attention, is_causal_bias
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """A drop-in for `torch.nn.functional.scaled_dot_product_attention`.
+
+    As there, `is_causal` aligns the first query with the first key, leading dimensions broadcast, and a call that does
+    not add up raises RuntimeError. A mask and `is_causal` combine.
+    """
+    require_tensors(query=query, key=key, value=value)
+    if optional_number("dropout_p", dropout_p) != 0:
+        raise NotImplementedError(f"dropout_p is {dropout_p}, but torch_fm_attn has no dropout")
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if tensor.dim() < (3 if flag("enable_gqa", enable_gqa) else 2):
+            raise RuntimeError(
+                f"{name} has shape {list(tensor.shape)}, but it must have at least {2 + enable_gqa} dimensions"
+            )
+    tokens, keys = query.shape[-2], key.shape[-2]
+    options: dict[str, Any] = {"scale": optional_number("scale", scale)}
+    top_left = flag("is_causal", is_causal)
+    if is_causal_bias(attn_mask):
+        lower_right = _is_lower_right(attn_mask, tokens, keys)
+        options["causal"], top_left, attn_mask = lower_right, top_left or not lower_right, None
+    if top_left:
+        options |= _top_left_causal(tokens, keys, options.get("causal", False))
+
+    rank = max(query.dim(), key.dim(), value.dim())
+    mask = optional_tensor("attn_mask", attn_mask)
+    if mask is not None and mask.dim() > rank:
+        raise RuntimeError(f"attn_mask has shape {list(mask.shape)}, but the scores have only {rank} dimensions")
+    q, k, v = (_with_rank(autocast(tensor), max(rank, 4)) for tensor in (query, key, value))
+    q, k, v = _broadcast(q, k, v, enable_gqa)
+    if mask is not None:
+        mask = _with_rank(autocast(mask), q.dim()).expand(*q.shape[:-1], keys)
+    try:
+        out = _attend(q, k, v, mask, options)
+    except (TypeError, ValueError) as refusal:
+        raise RuntimeError(str(refusal)) from None
+    return out if rank >= 4 else out.view(out.shape[-rank:])
+
+
+def _is_lower_right(bias: Any, tokens: int, keys: int) -> bool:
+    if (bias.seq_len_q, bias.seq_len_kv) != (tokens, keys):
+        sizes = f"{bias.seq_len_q} queries and {bias.seq_len_kv} keys"
+        raise RuntimeError(f"attn_mask is a causal bias for {sizes}, but there are {tokens} and {keys}")
+    return bool(bias.variant.name == "LOWER_RIGHT")
+
+
+def _top_left_causal(tokens: int, keys: int, lower_right_too: bool) -> dict[str, Any]:
+    """`attention` aligns the last query with the last key. Dropping keys, or looking ahead, aligns the first ones."""
+    if tokens <= keys:
+        return {"causal": True, "kv_len": tokens}
+    return {} if lower_right_too else {"window_size": (-1, tokens - keys)}
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
+
+
+def _with_heads(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
+    """A view, except where keys and values have different head counts above 1."""
+    if tensor.shape[-3] not in (1, heads):
+        tensor = tensor.repeat_interleave(heads // tensor.shape[-3], dim=-3)
+    return tensor if tensor.shape[:-2] == (*batch, heads) else tensor.expand(*batch, heads, -1, -1)
+
+
+def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives all three the same batch dimensions, and k and v one head count that divides q's."""
+    batch = q.shape[:-3]
+    if not batch == k.shape[:-3] == v.shape[:-3]:
+        batch = torch.broadcast_shapes(batch, k.shape[:-3], v.shape[:-3])
+    heads, key_heads, value_heads = q.shape[-3], k.shape[-3], v.shape[-3]
+    if not enable_gqa:
+        if not heads == key_heads == value_heads:
+            (heads,) = torch.broadcast_shapes((heads,), (key_heads,), (value_heads,))
+    elif heads and (key_heads == 0 or value_heads == 0 or heads % key_heads or heads % value_heads):
+        counts = f"key and value have {key_heads} and {value_heads} heads"
+        raise RuntimeError(f"{counts}, but each count must divide query's, {heads}")
+    if heads == 0:  # nothing is read, but `attention` wants a key/value head
+        k, v = (rows.new_empty(*batch, 1, *rows.shape[-2:]) for rows in (k, v))
+        return q.expand(*batch, 0, -1, -1), k, v
+    kv_heads = key_heads if key_heads == value_heads else math.lcm(key_heads, value_heads)
+    return _with_heads(q, batch, heads), _with_heads(k, batch, kv_heads), _with_heads(v, batch, kv_heads)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
+    """Takes any number of batch dimensions. Where two do not merge into one view, it loops rather than copy."""
+    if q.dim() == 4:
+        return attention(q, k, v, mask=mask, **options)
+    tensors = [q, k, v] if mask is None else [q, k, v, mask]
+
+    def attend(inner: list[Tensor]) -> Tensor:
+        return _attend(inner[0], inner[1], inner[2], None if mask is None else inner[3], options)
+
+    if min(q.shape[:2]) <= 1 or all(tensor.stride(0) == tensor.stride(1) * tensor.shape[1] for tensor in tensors):
+        return attend([tensor.flatten(0, 1) for tensor in tensors]).unflatten(0, q.shape[:2])
+    return torch.stack([attend([tensor[index] for tensor in tensors]) for index in range(q.shape[0])])

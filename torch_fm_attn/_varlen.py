@@ -1,0 +1,46 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._arguments import autocast, bias_arguments, flag, integer, optional_length, optional_number, require_tensors
+from ._attention import run_op
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window_size: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    kv_len: int | Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Attends sequences packed end to end: q [tokens, H, D], k [tokens, Hkv, D] and v [tokens, Hkv, Dv].
+
+    Each sequence counts as a batch row of `attention`, whose options these are. The result is [tokens, H, Dv], and the
+    lse [H, tokens]. Query tokens past the last sequence give zeros.
+
+    Args:
+        cu_seqlens_q, cu_seqlens_k: Where each sequence starts, and then where the last one ends: integer tensors on
+            q's device, which are never read back from a GPU. The first query sequence starts at 0.
+        max_seqlen_q, max_seqlen_k: Bounds on a sequence's queries and keys.
+        kv_len: How many of each sequence's keys count, if not all.
+    """
+    require_tensors(q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    arguments = (
+        *(autocast(q), autocast(k), autocast(v), cu_seqlens_q, cu_seqlens_k),
+        *(integer("max_seqlen_q", max_seqlen_q), integer("max_seqlen_k", max_seqlen_k)),
+        *(flag("causal", causal), optional_number("scale", scale), *optional_length("kv_len", kv_len)),
+        *bias_arguments(window_size, softcap, sinks, alibi_slopes),
+    )
+    return run_op(torch.ops.fm_attn.varlen_attention.default, arguments, return_lse)
