@@ -106,8 +106,9 @@ def test_unknown_function_is_an_error():
 
 
 def test_threadgroup_memory_is_limited_to_32_kib():
-    source = "kernel void k(device float* x [[buffer(0)]]) {{ threadgroup float a[4096], b[{}]; *x = a[0] + b[0]; }}"
-    harness.launch(source.format(4096), "k", [torch.zeros(1, device="mps")])
+    source = "kernel void k(device float* x [[buffer(0)]]) {{ threadgroup float a[4096], b[{}]; a[0] = b[0] = *x; }}"
+    harness.launch(source.format(4096), "k", [torch.zeros(1, device="mps")], threads=(1, 1, 1))
+    torch.mps.synchronize()
     with pytest.raises(RuntimeError, match=r"Threadgroup memory size \(32784\) exceeds"):
         harness.launch(source.format(4097), "k", [torch.zeros(1, device="mps")])
 

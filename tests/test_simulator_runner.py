@@ -1,4 +1,4 @@
-"""Kernels compute what Metal says they do, and planted faults give a report or a wrong answer."""
+"""Kernels compute what Metal says they do, and threads that diverge are reported."""
 
 import os
 
@@ -103,33 +103,8 @@ def test_function_constant_needs_its_own_type():
         run("*x = flag;", torch.zeros(1), "constant bool flag [[function_constant(0)]];", constants={0: 1})
 
 
-def test_unwritten_memory_is_nan():
-    body = "threadgroup float shared; float local[2]; x[group.x] = shared; x[2] = local[group.x]; shared = 1;"
-    assert run(body, torch.zeros(3), threadgroups=(2, 1, 1), threads=(1, 1, 1)).isnan().all()
-
-
-@pytest.mark.parametrize(
-    ("removed", "writer", "correct"),
-    [(0, 0, True), (0, 63, True), (1, 0, False), (1, 63, False), (2, 0, False), (2, 63, False)],
-)
-def test_missing_threadgroup_barrier_gives_a_wrong_answer(removed, writer, correct):
-    declarations = "constant int removed [[function_constant(0)]]; constant int writer [[function_constant(1)]];"
-    body = """
-    threadgroup float shared;
-    if (i == writer) shared = 1;
-    if (removed != 1) threadgroup_barrier(mem_flags::mem_threadgroup);
-    x[group.x * 64 + i] = shared;
-    if (removed != 2) threadgroup_barrier(mem_flags::mem_threadgroup);
-    if (i == writer) shared = 2;
-    """
-    options = {"threadgroups": (2, 1, 1), "threads": (64, 1, 1), "constants": {0: removed, 1: writer}}
-    assert torch.equal(run(body, torch.zeros(128), declarations, **options), torch.ones(128)) == correct
-
-
-@pytest.mark.parametrize(("flags", "correct"), [("mem_threadgroup", True), ("mem_none", False)])
-def test_lanes_need_a_memory_barrier_to_exchange_data(flags, correct):
-    body = f"threadgroup float shared[32]; shared[i] = 1; simdgroup_barrier(mem_flags::{flags}); x[i] = shared[i ^ 1];"
-    assert torch.equal(run(body, torch.zeros(32)), torch.ones(32)) == correct
+def test_unwritten_thread_memory_is_nan():
+    assert run("float local[2]; *x = local[i];", torch.zeros(1), threads=(1, 1, 1)).isnan().all()
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,12 @@ SIMULATOR = Path(__file__).resolve().parent
 CHECKOUT = SIMULATOR.parents[1]
 CACHE = CHECKOUT / "build" / "simulator"
 
-_DEBIAN_PACKAGES = {"clang++-19": "clang-19", "clang-query-19": "clang-tools-19", "ld.lld-19": "lld-19"}
+_DEBIAN_PACKAGES = {
+    "clang++-19": "clang-19",
+    "clang-query-19": "clang-tools-19",
+    "ld.lld-19": "lld-19",
+    "opt-19": "llvm-19",
+}
 
 
 class ToolchainError(RuntimeError):

@@ -1,6 +1,7 @@
 """Compiles a Metal 3.1 source into a shared library for the runner, rejecting what Apple's compiler would.
 
-Three passes of clang: preprocess; check the translated text against `rules`; generate x86-64 code from it.
+The steps: preprocess; check the translated text against `rules`; lower it to LLVM IR; `instrument` that; generate
+x86-64 code.
 """
 
 import re
@@ -9,7 +10,7 @@ import sys
 from pathlib import Path
 
 from .. import toolchain
-from . import rules
+from . import instrument, rules
 from .source import CompileError, Source
 from .translate import translate, without_unroll_pragmas
 
@@ -17,6 +18,7 @@ _HERE = Path(__file__).parent
 _MAX_ERRORS = 8
 
 _LANGUAGE = ["-x", "c++", "-std=c++14", "-nostdinc", "-undef", "-fno-color-diagnostics"]
+_TARGET = ["-O1", "-fPIC", "-march=x86-64-v3"]
 _PREPROCESS = [
     *("-isystem", _HERE / "include", "-isystem", toolchain.SIMULATOR),
     *("-include", "prelude.h", "-D__METAL_VERSION__=310", "-D__METAL__=1", "-D__HAVE_BFLOAT__=1"),
@@ -40,9 +42,12 @@ _METAL_AS_CXX = [
         )
     ),
 ]
-_GENERATE = [
-    *("-O1", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-math-errno", "-fexcess-precision=16"),
+_LOWER = [
+    *("-S", "-emit-llvm", "-o", "-"),
+    *("-fvisibility=hidden", "-fno-strict-aliasing", "-fno-math-errno", "-fexcess-precision=16"),
     "-ftrivial-auto-var-init=pattern",  # an uninitialised float reads as NaN
+]
+_LINK = [
     *("-shared", "-nostdlib", "-fuse-ld=lld", "-Wl,-z,defs,-z,norelro", f"-Wl,-T,{_HERE / 'library.ld'}"),
 ]
 
@@ -67,12 +72,17 @@ def _compile(text: str, output: Path) -> None:
         raise CompileError(f"program_source:{line}: error: the source must be ASCII, but has {foreign[0]!a}")
     source = translate(Source(_clang([*_PREPROCESS, "-E"], f'#line 1 "program_source"\n{text}')))
     _check(source, output.with_suffix(".cpp"))
-    _clang([*_METAL_AS_CXX, *_GENERATE, "-o", output], without_unroll_pragmas(source), libraries=("-lm", "-lc"))
+    module = _clang([*_METAL_AS_CXX, *_TARGET, *_LOWER, *instrument.CLANG_FLAGS], without_unroll_pragmas(source))
+    module = instrument.instrument(_pipe("opt-19", ["-S", f"-passes={instrument.PASSES}"], module))
+    _pipe("clang++-19", ["-x", "ir", "-w", *_TARGET, *_LINK, "-o", output, "-", "-lm", "-lc"], module)
 
 
-def _clang(flags: list[str | Path], text: str, libraries: tuple[str, ...] = ()) -> str:
-    command = [toolchain.tool("clang++-19"), *_LANGUAGE, *flags, "-", *libraries]
-    result = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
+def _clang(flags: list[str | Path], text: str) -> str:
+    return _pipe("clang++-19", [*_LANGUAGE, *flags, "-"], text)
+
+
+def _pipe(tool: str, arguments: list[str | Path], text: str) -> str:
+    result = subprocess.run([toolchain.tool(tool), *arguments], input=text, capture_output=True, text=True, check=False)
     if result.returncode:
         raise CompileError(result.stderr)
     return result.stdout

@@ -96,6 +96,7 @@ def entry_point(source: Source, kernel: KernelDefinition) -> str:
             'extern "C" __attribute__((visibility("default"))) constexpr simulator::Kernel simulator_kernel = {',
             f'"{kernel.name}", {_max_threads(source, kernel)}, simulator_arguments, simulator_run_thread,',
             "&simulator::machine, {simulator_threadgroup_begin, simulator_threadgroup_end},",
+            "{simulator_variables_begin, simulator_variables_end}, {__ehdr_start, _end},",
             "{simulator_constants_begin, simulator_constants_end},",
             "{simulator_initialisers_begin, simulator_initialisers_end}};",
         ]

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from .entry_point import POSITION_ATTRIBUTES, KernelDefinition, entry_point, find_kernels
 from .source import CompileError, Edit, Source, blank
 
+ENTRY_POINT_FILE = "entry point"
+
 _FUNCTION_CONSTANT = (
     r"(?:\b(?:static|const)\s+)*\bconstant\s+(?:const\s+)?(?P<type>\w+)\s+(?P<name>\w+)\s*"
     r"\[\[\s*function_constant\s*\((?P<index>[^;]*)\)\s*\]\]\s*;"
@@ -68,5 +70,5 @@ def _attributes(source: Source) -> Iterator[Edit]:
 
 def _append_entry_point(source: Source, kernel: KernelDefinition) -> Edit:
     file, line = source.place(kernel.body.stop)
-    code = f'\n# 1 "entry point" 3\n{entry_point(source, kernel)}\n# {line} "{file}"\n'
+    code = f'\n# 1 "{ENTRY_POINT_FILE}" 3\n{entry_point(source, kernel)}\n# {line} "{file}"\n'
     return Edit(kernel.body.stop, kernel.body.stop, code)

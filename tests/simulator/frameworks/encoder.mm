@@ -53,12 +53,13 @@ Extent checked_extent(MTLSize size, const char* role) {
 
 void execute(Dispatch& dispatch) {
   const auto& [kernel, constants] = dispatch.pipeline.get()->specialisation;
-  Launch launch = {kernel, constants, {}, dispatch.threadgroups, dispatch.threads_per_threadgroup};
+  Launch launch = {kernel, constants, {}, {}, dispatch.threadgroups, dispatch.threads_per_threadgroup};
   launch.other_matrix_layout = has_other_matrix_layout();
   for (const BufferArgument* argument = kernel->arguments; argument->name; ++argument) {
     Binding& binding = *dispatch.slots[argument->index];
     const id<MTLBuffer> buffer = binding.buffer.get();
     launch.buffers[argument->index] = buffer ? memory_of(buffer).data() + binding.offset : binding.bytes.data();
+    launch.buffer_bytes[argument->index] = buffer ? buffer.length - binding.offset : binding.bytes.size();
   }
   run(launch);
 }

@@ -11,10 +11,15 @@ using simulator::simulator_counters;
 namespace {
 
 constexpr NSUInteger kMaxThreadgroupMemory = 32 << 10;
+constexpr NSUInteger kThreadgroupMemoryUnit = 16;
 constexpr NSUInteger kMaxThreadsPerThreadgroup = 1024;
 
 NSUInteger threadgroup_bytes(const simulator::Kernel& kernel) {
-  return kernel.threadgroup_memory.end() - kernel.threadgroup_memory.begin();
+  NSUInteger bytes = 0;
+  for (const simulator::ThreadgroupVariable& variable : kernel.threadgroup_variables) {
+    bytes += (variable.bytes + kThreadgroupMemoryUnit - 1) / kThreadgroupMemoryUnit * kThreadgroupMemoryUnit;
+  }
+  return bytes;
 }
 
 std::string text_of(NSString* string, const char* role) { return [checked(string, [NSString class], role) UTF8String]; }

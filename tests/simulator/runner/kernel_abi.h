@@ -47,8 +47,12 @@ struct Machine {
   ThreadState* running;
   ExchangeSlot* exchange;  // one slot per lane: fill yours, wait for the SIMD-group, then read any
   bool other_matrix_layout;
-  void (*wait_for_simdgroup)(const Site*);
-  void (*wait_for_threadgroup)(const Site*);
+  void (*wait_for_simdgroup)(const Site*, bool orders_threadgroup_memory);
+  void (*wait_for_threadgroup)(const Site*, bool orders_threadgroup_memory);
+  // A fault in either abandons the dispatch, and the call does not return.
+  void (*check_access)(const void* address, unsigned long bytes, unsigned long alignment, bool writes,
+                       const char* place);
+  void (*report)(const char* name, const char* deed, const char* place);
 };
 
 struct BufferArgument {
@@ -69,6 +73,11 @@ struct FunctionConstant {
   unsigned char value[4];
 };
 
+struct ThreadgroupVariable {
+  unsigned char* address;
+  unsigned long bytes;
+};
+
 template <typename T>
 struct Section {
   T* first;
@@ -86,7 +95,9 @@ struct Kernel {
   const BufferArgument* arguments;
   void (*run_thread)(void* const* buffers);  // indexed by buffer slot
   Machine** machine;
-  Section<unsigned char> threadgroup_memory;
+  Section<unsigned char> threadgroup_memory;  // the variables, and gaps between them
+  Section<ThreadgroupVariable> threadgroup_variables;
+  Section<unsigned char> library;                // all of it, as loaded
   Section<FunctionConstant> function_constants;  // only those that the kernel uses
   Section<Initialiser> initialisers;             // of program-scope constants, which may depend on function constants
 };

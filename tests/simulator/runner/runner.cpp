@@ -1,13 +1,15 @@
 // One fiber per thread. The schedule is the least forgiving that Metal allows: a lane runs alone until its next
-// collective, and a SIMD-group runs alone until its next threadgroup barrier, so a missing barrier reads stale data.
+// collective, and a SIMD-group runs alone until its next threadgroup barrier.
 #include "runner/runner.h"
 
 #include <algorithm>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "runner/fault.h"
 #include "runner/fiber.h"
+#include "runner/memory_checker.h"
 
 namespace simulator {
 namespace {
@@ -18,6 +20,8 @@ struct Thread {
   Fiber fiber;
   Stop stop;
   const Site* site;  // on the fiber's own stack; null once finished
+  bool orders_threadgroup_memory;
+  const char* stack_top;
   ThreadState state;
 };
 
@@ -29,6 +33,9 @@ struct Schedule {
   Thread* last_lane;
   int direction;  // in which lanes and SIMD-groups take turns
   Machine machine;
+  Extent threadgroup;
+  MemoryChecker memory;
+  std::exception_ptr fault;
   // Two sets, because an early lane fills its next slot while later lanes still read the previous ones.
   ExchangeSlot exchanges[2][kSimdWidth];
 } schedule;
@@ -39,10 +46,11 @@ void resume(Fiber* from, Thread* thread) {
   simulator_switch_fiber(from, thread->fiber);
 }
 
-void stop_running_thread(Stop stop, const Site* site) {
+void stop_running_thread(Stop stop, const Site* site, bool orders_threadgroup_memory) {
   Thread* thread = schedule.running;
   thread->stop = stop;
   thread->site = site;
+  thread->orders_threadgroup_memory = orders_threadgroup_memory;
   if (thread == schedule.last_lane) {
     simulator_switch_fiber(&thread->fiber, schedule.scheduler);
   } else {
@@ -51,8 +59,41 @@ void stop_running_thread(Stop stop, const Site* site) {
 }
 
 void thread_body() {
-  schedule.launch->kernel->run_thread(schedule.launch->buffers.data());
-  stop_running_thread(Stop::kFinished, nullptr);
+  const auto buffers = schedule.launch->buffers;  // on the fiber's stack, where the kernel may read
+  schedule.running->stack_top = static_cast<const char*>(__builtin_frame_address(0));
+  schedule.launch->kernel->run_thread(buffers.data());
+  stop_running_thread(Stop::kFinished, nullptr, false);
+}
+
+void initialiser_body() {
+  schedule.running->stack_top = static_cast<const char*>(__builtin_frame_address(0));
+  for (const Initialiser initialise : schedule.launch->kernel->initialisers) {
+    initialise();
+  }
+  stop_running_thread(Stop::kFinished, nullptr, false);
+}
+
+// No exception can pass through a kernel's frames, so the scheduler throws it, and the fibers are never resumed.
+template <typename Check>
+void from_kernel(Check check) {
+  try {
+    return check(schedule.running->state.thread_index_in_threadgroup);
+  } catch (...) {
+    schedule.fault = std::current_exception();
+  }
+  simulator_switch_fiber(&schedule.running->fiber, schedule.scheduler);
+}
+
+void check_access(const void* address, size_t bytes, size_t alignment, bool writes, const char* place) {
+  const char* frame = static_cast<const char*>(__builtin_frame_address(0));
+  from_kernel([&](unsigned thread) {
+    schedule.memory.check({reinterpret_cast<std::uintptr_t>(address), bytes, alignment, writes, place, thread},
+                          schedule.threadgroup, AddressRange(frame, schedule.running->stack_top - frame));
+  });
+}
+
+void report(const char* name, const char* deed, const char* place) {
+  from_kernel([&](unsigned thread) { fault(name, whereabouts(), "thread ", thread, " ", deed, " at ", place); });
 }
 
 // Equal literals are merged within a library, so their addresses can be compared.
@@ -72,17 +113,10 @@ std::string describe(const Thread& thread) {
          (thread.site ? " waits in " + describe(*thread.site) : " has returned");
 }
 
-std::string describe_threadgroup(const Thread& member) {
-  const auto [x, y, z] = member.state.threadgroup_position_in_grid;
-  return std::string("kernel '") + schedule.launch->kernel->name + "', threadgroup (" + std::to_string(x) + ", " +
-         std::to_string(y) + ", " + std::to_string(z) + "): ";
-}
-
 void check_same_site(const Thread& a, const Thread& b) {
   if (!at_same_site(a, b)) {
     const bool barrier = a.stop == Stop::kThreadgroup || b.stop == Stop::kThreadgroup;
-    fault(barrier ? "divergent barrier" : "divergent collective", describe_threadgroup(a), describe(a), ", but ",
-          describe(b));
+    fault(barrier ? "divergent barrier" : "divergent collective", whereabouts(), describe(a), ", but ", describe(b));
   }
 }
 
@@ -92,14 +126,18 @@ void check_converged(std::span<const Thread> lanes) {
     check_same_site(first, lane);
     if (lane.state.matrix_access_digest != first.state.matrix_access_digest) {
       const Site& latest = (lane.state.last_matrix_access.function ? lane : first).state.last_matrix_access;
-      fault("divergent matrix access", describe_threadgroup(first), "the lanes of a SIMD-group differ in the calls ",
+      fault("divergent matrix access", whereabouts(), "the lanes of a SIMD-group differ in the calls ",
             "or the arguments of ", describe(latest), " or of one shortly before it");
     }
   }
   if (first.stop == Stop::kSimdgroup && lanes.size() < kSimdWidth) {
-    fault("divergent collective", describe_threadgroup(first), describe(first), ", but its SIMD-group has only ",
-          lanes.size(), " lanes");
+    fault("divergent collective", whereabouts(), describe(first), ", but its SIMD-group has only ", lanes.size(),
+          " lanes");
   }
+}
+
+bool all_order_threadgroup_memory(std::span<const Thread> threads) {
+  return std::ranges::all_of(threads, &Thread::orders_threadgroup_memory);
 }
 
 // Runs until the SIMD-group finishes or reaches a threadgroup barrier.
@@ -109,7 +147,13 @@ void run_simdgroup(std::span<Thread> lanes) {
   do {
     schedule.machine.exchange = schedule.exchanges[schedule.machine.exchange == schedule.exchanges[0]];
     resume(&schedule.scheduler, ascending ? &lanes.front() : &lanes.back());
+    if (schedule.fault) {
+      std::rethrow_exception(std::exchange(schedule.fault, nullptr));
+    }
     check_converged(lanes);
+    if (all_order_threadgroup_memory(lanes)) {
+      schedule.memory.threadgroup_history.pass_simdgroup_barrier(lanes.front().state.simdgroup_index_in_threadgroup);
+    }
   } while (lanes.front().stop == Stop::kSimdgroup);
 }
 
@@ -141,7 +185,9 @@ ThreadState initial_state(const Launch& launch, Extent group, unsigned index) {
 }
 
 void run_threadgroup(const Launch& launch, Extent group, std::span<Thread> threads) {
-  std::ranges::fill(launch.kernel->threadgroup_memory, 0xff);  // NaN in every floating-point type
+  ThreadgroupHistory& history = schedule.memory.threadgroup_history;
+  history.start_threadgroup();
+  schedule.threadgroup = group;
   for (unsigned index = 0; index < threads.size(); ++index) {
     threads[index].fiber = make_fiber(index, thread_body);
     threads[index].state = initial_state(launch, group, index);
@@ -156,28 +202,51 @@ void run_threadgroup(const Launch& launch, Extent group, std::span<Thread> threa
     for (size_t first = kSimdWidth; first < threads.size(); first += kSimdWidth) {
       check_same_site(threads.front(), threads[first]);
     }
+    if (all_order_threadgroup_memory(threads)) {
+      history.pass_threadgroup_barrier();
+    }
   } while (threads.front().stop != Stop::kFinished);
+  history.finish_threadgroup();
+}
+
+// On a fiber, since the initialisers are checked like the rest of the kernel.
+void initialise_constants() {
+  Thread thread = {};
+  thread.fiber = make_fiber(0, initialiser_body);
+  schedule.threadgroup = {};
+  run_simdgroup({&thread, 1});
 }
 
 }  // namespace
 
+std::string whereabouts() {
+  return (std::ostringstream() << "kernel '" << schedule.launch->kernel->name << "', threadgroup "
+                               << schedule.threadgroup << ": ")
+      .str();
+}
+
 void run(const Launch& launch) {
   schedule.launch = &launch;
   schedule.machine.other_matrix_layout = launch.other_matrix_layout;
-  schedule.machine.wait_for_simdgroup = [](const Site* site) { stop_running_thread(Stop::kSimdgroup, site); };
-  schedule.machine.wait_for_threadgroup = [](const Site* site) { stop_running_thread(Stop::kThreadgroup, site); };
+  schedule.machine.wait_for_simdgroup = [](const Site* site, bool orders) {
+    stop_running_thread(Stop::kSimdgroup, site, orders);
+  };
+  schedule.machine.wait_for_threadgroup = [](const Site* site, bool orders) {
+    stop_running_thread(Stop::kThreadgroup, site, orders);
+  };
+  schedule.machine.check_access = check_access;
+  schedule.machine.report = report;
+  schedule.memory.start_dispatch(launch);
 
   const Kernel& kernel = *launch.kernel;
   *kernel.machine = &schedule.machine;
   std::ranges::copy(launch.function_constants, kernel.function_constants.begin());
-  for (const Initialiser initialise : kernel.initialisers) {
-    initialise();
-  }
+  initialise_constants();
 
   std::vector<Thread> threads(volume(launch.threads_per_threadgroup));
   for (unsigned long index = 0; index < volume(launch.threadgroups); ++index) {
-    // Either order alone hides the hazards that happen to agree with it. Descending comes first because it exposes
-    // the commonest one, where thread 0 writes and the rest read.
+    // Device memory within a threadgroup has no history, and either order alone would hide the hazards that agree
+    // with it. Descending comes first because it exposes the commonest one, where thread 0 writes and the rest read.
     schedule.direction = index % 2 ? 1 : -1;
     run_threadgroup(launch, position_in(launch.threadgroups, index), threads);
   }

@@ -13,6 +13,7 @@ struct Launch {
   const Kernel* kernel;
   std::vector<FunctionConstant> function_constants;  // in the order of the kernel's own list
   std::array<void*, kBufferSlots> buffers;
+  std::array<std::size_t, kBufferSlots> buffer_bytes;  // from the bound offset to the buffer's end
   Extent threadgroups;
   Extent threads_per_threadgroup;
   bool other_matrix_layout = false;

@@ -11,6 +11,8 @@
 // The bounds of the sections that library.ld gathers.
 #pragma GCC visibility push(hidden)
 extern "C" unsigned char simulator_threadgroup_begin[], simulator_threadgroup_end[];
+extern "C" simulator::ThreadgroupVariable simulator_variables_begin[], simulator_variables_end[];
+extern "C" unsigned char __ehdr_start[], _end[];  // the linker's names for those of the whole library
 extern "C" simulator::FunctionConstant simulator_constants_begin[], simulator_constants_end[];
 extern "C" simulator::Initialiser simulator_initialisers_begin[], simulator_initialisers_end[];
 #pragma GCC visibility pop
@@ -40,7 +42,7 @@ SIMULATOR_INLINE Contributions<T> exchange(T value, const Site& site) {
   static_assert(sizeof(T) <= kExchangeBytes, "");
   ExchangeSlot* slots = machine->exchange;
   *reinterpret_cast<T*>(&slots[lane()]) = value;
-  machine->wait_for_simdgroup(&site);
+  machine->wait_for_simdgroup(&site, false);
   return {slots};
 }
 
@@ -101,3 +103,5 @@ struct Position {
 };
 
 }  // namespace simulator
+
+#include <checks.h>
