@@ -39,6 +39,14 @@ ILLEGAL_BODIES = [
     ("long long x;", "no 'long long'"),
     ("goto end; end:;", "no 'goto'"),
     ("int fragment;", "keyword in Metal"),
+    ("int thread;", "'thread' is a keyword"),
+    ("int half = 1;", "cannot be names"),
+    ("thread int* p = new int;", "no 'new'"),
+    ("throw 1;", "no 'throw'"),
+    ("typeid(int);", "no 'typeid'"),
+    ("threadgroup float x = 1;", "qualified with an address space"),
+    ("*o = int(*o) / n % 3;", r"miscompile \(x / A\) % B"),
+    ("const uint row = uint(*o) / 3; *o = long(row) % n;", "miscompile"),
     ("if constexpr (true) {}", r"C\+\+17"),
     ("auto f = [] {};", "lambdas"),
     ("static float x;", "cannot be static"),
@@ -49,6 +57,9 @@ ILLEGAL_BODIES = [
     ("*b += *o;", "implicitly to bfloat"),
     ("int x = *b;", "to float only"),
     ("half x = *b;", "cannot initialize"),
+    ("*o = *b + half(1);", "to float only"),
+    ("float2 x; x = x > 0 ? x : -x;", "not contextually convertible"),
+    ("float4 x; thread float2* p = &x.xy;", "address of a temporary"),
     ("float4 x = half4(1);", "no viable conversion"),
     ("vec<float, 8> x;", "2, 3 or 4 components"),
     ("float4 x; thread float& r = x[0];", "has no address"),
@@ -64,6 +75,12 @@ ILLEGAL_BODIES = [
 ILLEGAL_DECLARATIONS = [
     ("constexpr int x = 1;", "must be in the constant address space"),
     ("struct S { static constexpr int x = 1; };", "must be in the constant address space"),
+    ("int f() { return 1; } constant int x = f();", "needs a constant initialiser"),
+    ("#include <cmath>", "file not found"),
+    ("int main() { return 0; }", "cannot be names"),
+    ("void f(int thread) {}", "keyword in Metal"),
+    ("struct S { int constant; };", "keyword in Metal"),
+    ("struct S { virtual void f(); };", "no 'virtual'"),
     ("struct Triple : Pair { float c; };", "no derived classes"),
     ("template <typename... T> int sum(T... x) { return (x + ...); }", "fold expression"),
     ("template <typename T> void f(T* unused) {}", "pointer must name an address space"),
@@ -80,6 +97,9 @@ ILLEGAL_DECLARATIONS = [
 LEGAL_DECLARATIONS = """
 static constant constexpr const int kCount = 2;
 constant bool is_large = n > 4;
+constexpr int square(int x) { return x * x; }
+constant int kArea = square(kCount);
+int recursive(int x) { return x > 0 ? recursive(x - 1) : x / 4 % 2; }
 template <typename T>
 struct Rows {
   static constant constexpr const int kPitch = 2 * kCount;
@@ -87,6 +107,8 @@ struct Rows {
   const device T* first;
   METAL_FUNC Rows(const device T* first) thread : first(first) {}
   Rows(const thread Rows&) = delete;
+  void skip() thread;
+  void look() const thread;
   METAL_FUNC Half at(long row) const { return Half(first[row * kPitch], T(0)); }
 };
 template <typename T> void clear(threadgroup T* p) { *p = T(0); }

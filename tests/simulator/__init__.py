@@ -4,8 +4,9 @@
     system_headers/  what macOS itself supplies around those, for Linux
     frameworks/      Foundation, Metal and PyTorch's MPS stream, reporting misuse by name
     device/          PyTorch's mps device: allocator, hooks and aten ops
-    compiler/        the strict Metal front end, and code generation for the CPU
-    runner/          runs a dispatch, one fiber per thread
+    compiler/        the strict Metal front end, and code generation for the CPU with a check on each access
+    runner/          runs a dispatch, one fiber per thread, and decides those checks
+    harness/         runs a test's own Metal source or host mistake
     startup/         the sitecustomize that activates all this in each Python process
 
 These environment variables make it another kind of Mac. They are read at every use, so a test can set them.

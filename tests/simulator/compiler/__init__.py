@@ -39,6 +39,7 @@ _METAL_AS_CXX = [
         for name in (
             *("c++17-extensions", "c++20-extensions", "c++23-extensions", "c++26-extensions", "c99-designator"),
             *("c++11-narrowing", "vla", "zero-length-array", "return-type", "invalid-constexpr", "array-bounds"),
+            "address-of-temporary",
         )
     ),
 ]
@@ -66,11 +67,15 @@ def main() -> None:
         sys.exit(str(error))
 
 
-def _compile(text: str, output: Path) -> None:
+def translated(text: str) -> Source:
     if foreign := re.search(r"[^\x00-\x7f]", text):
         line = text.count("\n", 0, foreign.start()) + 1
         raise CompileError(f"program_source:{line}: error: the source must be ASCII, but has {foreign[0]!a}")
-    source = translate(Source(_clang([*_PREPROCESS, "-E"], f'#line 1 "program_source"\n{text}')))
+    return translate(Source(_clang([*_PREPROCESS, "-E"], f'#line 1 "program_source"\n{text}')))
+
+
+def _compile(text: str, output: Path) -> None:
+    source = translated(text)
     _check(source, output.with_suffix(".cpp"))
     module = _clang([*_METAL_AS_CXX, *_TARGET, *_LOWER, *instrument.CLANG_FLAGS], without_unroll_pragmas(source))
     module = instrument.instrument(_pipe("opt-19", ["-S", f"-passes={instrument.PASSES}"], module))

@@ -15,6 +15,10 @@ _FORBIDDEN_TOKENS = {
     ),
     r"(?<![=\s])\s*\bdelete\b": "Metal has no 'delete'",
     r"\b(?:kernel|vertex|fragment)\b": "'{}' is a keyword in Metal and cannot be a name",
+    # After a parameter list, an address space qualifies a member function.
+    r"(?<![)\s])(?<!\bconst)\s*\b(?:thread|threadgroup|device|constant)(?=\s*[=;,)[.])": (
+        "'{}' is a keyword in Metal and cannot be a name"
+    ),
     r"\b(?:_Float16|__bf16|__fp16|__int128|__declspec)\b": "'{}' is not part of Metal",
 }
 
@@ -90,6 +94,12 @@ SPELLING_RULES = (
         f"varDecl({_OURS}, hasGlobalStorage(), unless(isStaticLocal()))",
         _is_not_constant,
     ),
+    Rule(
+        "a program-scope variable needs a constant initialiser",
+        f"""callExpr({_OURS}, unless(cxxOperatorCallExpr()), callee(functionDecl(unless(isConstexpr()))),
+            hasAncestor(varDecl(hasGlobalStorage())))""",
+    ),
+    Rule("'half' and 'main' cannot be names in Metal", f'namedDecl({_OURS}, hasAnyName("half", "main"))'),
     Rule("a pointer must name an address space", f"pointerTypeLoc({_OURS})", _lacks_address_space),
     Rule("a reference must name an address space", f"referenceTypeLoc({_OURS})", _lacks_address_space),
     Rule(
@@ -165,7 +175,7 @@ def query_commands() -> list[str]:
 def token_violations(source: Source) -> Iterator[CompileError]:
     for pattern, message in _FORBIDDEN_TOKENS.items():
         for token in source.find(pattern):
-            yield source.error(token.start(), message.format(token[0]))
+            yield source.error(token.start(), message.format(token[0].strip()))
 
 
 def tree_violations(source: Source, query_output: str) -> Iterator[CompileError]:

@@ -15,7 +15,7 @@ _FUNCTION_CONSTANT = (
 # A declaration that starts with `threadgroup` and declares no pointer or reference. Array bounds may multiply.
 _THREADGROUP_VARIABLE = r"(?<=[;{}])\s*(?P<start>)threadgroup\s(?:<[^;]*>|\[[^;]*\]|[^;*&=(<[])+(?P<end>);"
 _THREADGROUP_STORAGE = '__attribute__((used, loader_uninitialized, section("threadgroup_memory"))) static '
-_METAL_ATTRIBUTES = {"kernel", "buffer", "max_total_threads_per_threadgroup", *POSITION_ATTRIBUTES}
+METAL_ATTRIBUTES = {"kernel", "buffer", "function_constant", "max_total_threads_per_threadgroup", *POSITION_ATTRIBUTES}
 _CXX_ATTRIBUTES = {"maybe_unused", "deprecated", "noreturn"}
 
 
@@ -63,7 +63,7 @@ def _attributes(source: Source) -> Iterator[Edit]:
             r"(?:^\[\[|,)\s*([\w:]+)", re.sub(r"(?s)\(.*?\)(?=\s*[,\]])", "", source.code[opening.start() : end])
         )
         for name in names:
-            if name not in _METAL_ATTRIBUTES | _CXX_ATTRIBUTES:
+            if name not in METAL_ATTRIBUTES | _CXX_ATTRIBUTES or name == "function_constant":  # the valid ones are gone
                 raise source.error(opening.start(), f"unknown or misplaced attribute '{name}'")
         yield Edit(opening.start(), end, "")
 

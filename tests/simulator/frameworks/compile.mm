@@ -18,6 +18,9 @@ namespace {
 
 std::vector<std::string> compiler_command;
 
+using SourceFilter = const char* (*)(const char* source);
+SourceFilter source_filter;
+
 void check_system_call(int error, const char* what) {
   if (error != 0) {
     throw std::system_error(error, std::generic_category(), what);
@@ -73,9 +76,12 @@ extern "C" void simulator_set_compiler(const char* const* command, size_t length
   compiler_command.assign(command, command + length);
 }
 
+// For planting.py, whose callers have one thread and so can wait for the GIL.
+extern "C" void simulator_set_source_filter(SourceFilter filter) { source_filter = filter; }
+
 const Kernel* compile(const std::string& source, std::string& errors) {
   const MemoryFile input, library_path, messages;
-  input.write(source);
+  input.write(source_filter ? source_filter(source.c_str()) : source);
   if (!run_compiler(input, library_path, messages)) {
     errors = messages.read();
     return nullptr;
