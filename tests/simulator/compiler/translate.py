@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from .entry_point import POSITION_ATTRIBUTES, KernelDefinition, entry_point, find_kernels
 from .source import CompileError, Edit, Source, blank
 
+ENTRY_POINT_FILE = "entry point"
+
 _FUNCTION_CONSTANT = (
     r"(?:\b(?:static|const)\s+)*\bconstant\s+(?:const\s+)?(?P<type>\w+)\s+(?P<name>\w+)\s*"
     r"\[\[\s*function_constant\s*\((?P<index>[^;]*)\)\s*\]\]\s*;"
@@ -13,7 +15,7 @@ _FUNCTION_CONSTANT = (
 # A declaration that starts with `threadgroup` and declares no pointer or reference. Array bounds may multiply.
 _THREADGROUP_VARIABLE = r"(?<=[;{}])\s*(?P<start>)threadgroup\s(?:<[^;]*>|\[[^;]*\]|[^;*&=(<[])+(?P<end>);"
 _THREADGROUP_STORAGE = '__attribute__((used, loader_uninitialized, section("threadgroup_memory"))) static '
-_METAL_ATTRIBUTES = {"kernel", "buffer", "max_total_threads_per_threadgroup", *POSITION_ATTRIBUTES}
+METAL_ATTRIBUTES = {"kernel", "buffer", "function_constant", "max_total_threads_per_threadgroup", *POSITION_ATTRIBUTES}
 _CXX_ATTRIBUTES = {"maybe_unused", "deprecated", "noreturn"}
 
 
@@ -61,12 +63,12 @@ def _attributes(source: Source) -> Iterator[Edit]:
             r"(?:^\[\[|,)\s*([\w:]+)", re.sub(r"(?s)\(.*?\)(?=\s*[,\]])", "", source.code[opening.start() : end])
         )
         for name in names:
-            if name not in _METAL_ATTRIBUTES | _CXX_ATTRIBUTES:
+            if name not in METAL_ATTRIBUTES | _CXX_ATTRIBUTES or name == "function_constant":  # the valid ones are gone
                 raise source.error(opening.start(), f"unknown or misplaced attribute '{name}'")
         yield Edit(opening.start(), end, "")
 
 
 def _append_entry_point(source: Source, kernel: KernelDefinition) -> Edit:
     file, line = source.place(kernel.body.stop)
-    code = f'\n# 1 "entry point" 3\n{entry_point(source, kernel)}\n# {line} "{file}"\n'
+    code = f'\n# 1 "{ENTRY_POINT_FILE}" 3\n{entry_point(source, kernel)}\n# {line} "{file}"\n'
     return Edit(kernel.body.stop, kernel.body.stop, code)
