@@ -44,6 +44,14 @@ def cuda(request):
     yield from _use(request.param)
 
 
+@pytest.fixture(params=[(64, 1), (64, 3), (0, 1), (0, 3)], ids=["decode", "decode-split", "prefill", "prefill-split"])
+def any_path(request, device):
+    """The CPU has no plan to force, so there the four cases are four random draws."""
+    decode_rows, splits = request.param
+    with tuned(decode_rows=decode_rows, splits=splits):
+        yield device
+
+
 @pytest.fixture(autouse=True)
 def _seed(request):
     torch.default_generator.manual_seed(zlib.crc32(request.node.name.encode()))

@@ -8,7 +8,6 @@ Language Specification, read in a third party's transcription of an edition whos
 # the source, and make the simulator's header agree with it.
 ATTESTED = {
     "[[function_constant]]": ("on a program-scope `constant` scalar", "MLX sdpa_vector.h"),
-    "FLT_MAX": ("a float", "llama.cpp at 1fbdb71, ggml/src/ggml-metal/kernels/fa_common.metal"),
     "MAXFLOAT": ("the largest finite float", "6.5"),
     "M_LN2_F": ("a float", "6.5; MLX steel/attn/kernels/steel_attention.h"),
     "M_LOG2E_F": ("a float", "6.5; MLX steel/attn/kernels/steel_attention.h"),

@@ -4,6 +4,7 @@ import math
 import os
 from pathlib import Path
 
+import pytest
 import torch
 
 import torch_fm_attn as fa
@@ -60,19 +61,32 @@ def assert_accurate(out, q, k, v, lse=None, **options):
         torch.testing.assert_close(lse.cpu().double(), expected.lse, rtol=4 * FLOAT32_EPS, atol=4 * expected.rounding)
 
 
-def on_device(options, device):
-    return {name: value.to(device) if isinstance(value, torch.Tensor) else value for name, value in options.items()}
+def on_device(options, device, guard=False):
+    def moved(value):
+        if not isinstance(value, torch.Tensor) or value.device.type == device:
+            return value
+        return guarded(value, device) if guard and value.is_floating_point() else value.to(device)
+
+    return {name: moved(value) for name, value in options.items()}
 
 
 def attend(device, q, k, v, **options):
     """Calls `attention` with guarded copies of CPU tensors."""
-    return fa.attention(*(guarded(tensor, device) for tensor in (q, k, v)), **on_device(options, device))
+    return fa.attention(*(guarded(tensor, device) for tensor in (q, k, v)), **on_device(options, device, guard=True))
 
 
 def check_attention(device, q, k, v, **options):
     out, lse = attend(device, q, k, v, return_lse=True, **options)
     assert_accurate(out, q, k, v, lse, **options)
     return out.cpu()
+
+
+def means(device, tokens, values, dtype=torch.float32, **options):
+    """With q and K zero, attention is the mean of the visible values. Gives it for each token."""
+    v = torch.tensor(values, dtype=dtype).view(1, 1, -1, 1).expand(2, 3, -1, 64)
+    out = attend(device, torch.zeros(2, 9, tokens, 64, dtype=dtype), torch.zeros_like(v), v, **options).cpu()
+    assert (out == out[:1, :1, :, :1]).all()
+    return pytest.approx(out[0, 0, :, 0].tolist(), rel=1e-6)
 
 
 def kernels(q, k, v, **options):

@@ -1,8 +1,5 @@
 """`attention` against the float64 definition, over the kernels' shapes, edges and splits."""
 
-import math
-import random
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -61,21 +58,22 @@ def test_float32_decode_meets_the_tight_bound(device, heads, keys):
     assert largest(exact.amax(-1, keepdim=True) - at_our_argmax) <= bound
 
 
-@pytest.mark.parametrize("tokens", [1, 21])
+@pytest.mark.parametrize("tokens", [1, 9])
 @pytest.mark.parametrize(
     ("dim", "value_dim", "dtype"),
     [
-        (32, 32, torch.float32),
-        (32, 32, torch.float16),
-        (96, 96, torch.bfloat16),
-        (160, 160, torch.float32),
+        (1, 1, torch.float32),
+        (40, 40, torch.float16),
+        (72, 80, torch.bfloat16),
+        (160, 3, torch.float32),
         (192, 128, torch.float16),
-        (224, 224, torch.bfloat16),
-        (64, 160, torch.float32),
+        (33, 257, torch.bfloat16),
+        (512, 512, torch.float16),
+        (576, 512, torch.bfloat16),
     ],
 )
 def test_head_sizes(device, dim, value_dim, dtype, tokens):
-    inputs = make_inputs((8, 1, dim), tokens, 150, dtype=dtype, value_dim=value_dim, peaked=True)
+    inputs = make_inputs((4, 1, dim), tokens, 70, dtype=dtype, value_dim=value_dim, peaked=True)
     check_attention(device, *inputs, causal=True)
 
 
@@ -113,17 +111,3 @@ def test_parity_with_stock_attention(device, dtype, tokens, keys, causal):
         stock = F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
     tolerance = max(torch.finfo(dtype).eps, 2e-5)
     torch.testing.assert_close(attend(device, q, k, v, causal=causal).cpu(), stock, rtol=0, atol=tolerance)
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_random_calls(device, seed):
-    draw = random.Random(seed)
-    batch, tokens, keys = draw.randint(1, 3), draw.choice([1, 1, 2, 3, 11, 43, 70]), draw.randint(1, 400)
-    heads, dtype = draw.choice(SHAPES[1:]), draw.choice(DTYPES)
-    q, k, v = make_inputs(heads, tokens, keys, batch=batch, dtype=dtype, peaked=draw.random() < 0.5)
-    kv_len = torch.tensor([draw.randint(0, keys) for _ in range(batch)], dtype=torch.int32)
-    kv_start = torch.tensor([draw.choice([0, draw.randint(0, keys // 2), keys + 1]) for _ in range(batch)])
-    lengths = draw.choice([{"kv_len": kv_len, "kv_start": kv_start}, {"kv_len": kv_len}, {"kv_start": keys // 3}])
-    dead = ~reference.visibility(batch, 1, keys, **lengths).mT
-    k, v = k.masked_fill(dead, math.nan), v.masked_fill(dead, math.nan)
-    check_attention(device, q, k, v, causal=draw.random() < 0.7, scale=draw.choice([None, 0.02, -0.1]), **lengths)

@@ -22,6 +22,16 @@ def test_each_kernel_family(gpu, case, dtype):
     assert_accurate(out, *inputs, causal=True, **case.options)
 
 
+def test_both_sides_of_the_first_split(gpu):
+    """Scratch memory appears there, and the sanitizers see any access outside it."""
+    q, k, v = make_inputs((32, 2, 128), 1, 600, dtype=torch.bfloat16, peaked=True)
+    inputs = [tensor.to(gpu) for tensor in (q, k, v)]
+    threshold = next(keys for keys in range(600) if fa.explain(*inputs, kv_len=keys).splits > 1)
+    for keys in (threshold - 1, threshold, threshold + 1):
+        out = fa.attention(inputs[0], *(rows[:, :, :keys].contiguous().to(gpu) for rows in (k, v)))
+        assert_accurate(out, q, k, v, kv_len=keys)
+
+
 @pytest.mark.parametrize("splits", [1, 3])
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_hostile_lengths(gpu, tokens, splits):
@@ -32,6 +42,43 @@ def test_hostile_lengths(gpu, tokens, splits):
         started = fa.attention(q, k, v, causal=True, kv_start=lengths).cpu()
     assert started[:3].isnan().all()
     assert not started[3:].any()
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_hostile_lengths_on_a_ring_and_under_a_mask(gpu, tokens, splits):
+    q, k, v = (x.to(gpu) for x in make_inputs((9, 3, 64), tokens, 300, batch=len(HOSTILE), dtype=torch.float16))
+    lengths, mask = torch.tensor(HOSTILE).to(gpu), (torch.rand(tokens, 300) < 0.9).to(gpu)
+    with tuned(splits=splits):
+        masked = fa.attention(q, k, v, mask=mask, kv_len=lengths)
+        ring = torch.ops.fm_attn.attention(q, k, v, True, kv_len_tensor=lengths, ring=True)[0]
+    assert masked.cpu().isnan().flatten(1).all(1).tolist() == [not 0 <= length <= 300 for length in HOSTILE]
+    assert ring.cpu().isnan().flatten(1).any(1).tolist() == [not 0 <= length < 2**31 for length in HOSTILE]
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("longest", [2, 30])
+def test_hostile_sequence_starts(gpu, longest, splits):
+    q, k, v = (x[0].transpose(0, 1).contiguous().to(gpu) for x in make_inputs((9, 3, 64), 6, 6, dtype=torch.float16))
+
+    def rows_with_nan(query_starts, key_starts):
+        starts = (torch.tensor(starts).to(gpu) for starts in (query_starts, key_starts))
+        with tuned(splits=splits):
+            is_nan = fa.varlen_attention(q, k, v, *starts, longest, longest).cpu().isnan().flatten(1)
+        assert torch.equal(is_nan.any(1), is_nan.all(1))
+        return is_nan.any(1).nonzero().flatten().tolist()
+
+    good = [0, 2, 4, 6]
+    assert rows_with_nan(good, good) == []
+    for starts in (
+        [0, 4, 2, 6],
+        [1, 2, 4, 6],
+        *([0, 2, 4, value] for value in HOSTILE),
+        *([value] * 4 for value in HOSTILE),
+    ):
+        assert rows_with_nan(starts, good) == [0, 1, 2, 3, 4, 5]
+    for value in HOSTILE:
+        assert rows_with_nan(good, [0, value, 4, 6]) == [0, 1, 2, 3]
 
 
 def test_hostile_positions(gpu):

@@ -45,6 +45,26 @@ def test_append_and_attend_apart_with_options(device):
     assert_accurate(out, q[:, :, 28:], k, v, lse, causal=True, **options)
 
 
+@pytest.mark.parametrize(("capacity", "covered"), [(None, 300), (None, 900), (400, 300), (400, 400)])
+def test_a_mask_need_only_cover_the_tokens_so_far(device, capacity, covered):
+    (q, k, v), span = sequence(device, 300)
+    cache = new_cache(device, capacity)
+    cache.append(*span(0, 250)[1:])
+    cache.append(*span(250, 255)[1:])
+    mask = (torch.rand(2, 1, 1, covered) < 0.7).to(device)
+    options = {"window_size": (280, 0), "softcap": 5.0, "sinks": torch.randn(9).to(device)}
+    out = cache(q[:, :, 298:], *span(255, 300)[1:], mask=mask, **options)
+    assert_accurate(out, q[:, :, 298:], k, v, causal=True, mask=mask[..., :300], **options)
+
+
+def test_a_head_size_that_is_no_whole_chunk(device):
+    inputs = [tensor.to(device) for tensor in make_inputs((3, 1, 59), 9, 9, peaked=True)]
+    cache = fa.KVCache(2, 1, 59, 20, device=device)
+    cache.keys.fill_(torch.nan)
+    outs = [cache(*step) for step in zip(*(tensor.split([8, 1], dim=2) for tensor in inputs), strict=True)]
+    assert_accurate(torch.cat(outs, dim=2), *inputs, causal=True)
+
+
 def test_rollback_and_reset(device):
     (q, k, v), span = sequence(device, 12)
     cache = new_cache(device, 12)
@@ -77,6 +97,9 @@ REFUSED = {
     "k's rank": (ValueError, "4 dimensions", lambda cache, q, k, v: cache.append(k[0], v)),
     "kv_start": (ValueError, "kv_start is -1", lambda cache, q, k, v: cache(q, k, v, kv_start=-1)),
     "scale": (ValueError, "scale is inf", lambda cache, q, k, v: cache(q, k, v, scale=float("inf"))),
+    "short mask": (ValueError, "covers 4 keys", lambda cache, q, k, v: cache(q, k, v, mask=q[..., :4])),
+    "sinks": (ValueError, "sinks has shape", lambda cache, q, k, v: cache(q, k, v, sinks=q)),
+    "return_lse": (TypeError, "return_lse is 1", lambda cache, q, k, v: cache(q, k, v, return_lse=1)),
     "unknown option": (TypeError, "causal", lambda cache, q, k, v: cache(q, k, v, causal=False)),
     "long rollback": (ValueError, "only 4 tokens", lambda cache, q, k, v: cache.rollback(5)),
     "negative rollback": (ValueError, "n is -1", lambda cache, q, k, v: cache.rollback(-1)),
@@ -160,8 +183,10 @@ def test_autocast_leaves_the_storage_alone(device):
         ({"capacity": 0}, ValueError, "capacity is 0"),
         ({"capacity": 2**24 + 1}, ValueError, "at most 16777216"),
         ({"capacity": 2.5}, TypeError, "capacity is 2.5"),
-        ({"head_dim": 80}, ValueError, "head_dim is 80"),
-        ({"value_dim": 512}, ValueError, "value_dim is 512"),
+        ({"head_dim": 0}, ValueError, "head_dim is 0"),
+        ({"value_dim": 577}, ValueError, "value_dim is 577"),
+        ({"sliding_window": 0}, ValueError, "sliding_window is 0"),
+        ({"sliding_window": 9, "capacity": 8}, ValueError, "capacity is 8, but it must be at least 9"),
         ({"dtype": torch.float64}, TypeError, "torch.float64"),
     ],
 )

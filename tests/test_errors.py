@@ -28,12 +28,31 @@ BAD_ATTENTION = [
     (ValueError, "k has batch size 2", lambda q, k, v: {"q": q[:1]}),
     (ValueError, "v has token count 5", lambda q, k, v: {"v": v[:, :, :5]}),
     (ValueError, "k has head size 32", lambda q, k, v: {"k": k[..., :32]}),
+    (ValueError, "head size of queries and keys is 0", lambda q, k, v: {"q": q[..., :0], "k": k[..., :0]}),
+    (ValueError, "head size of values is 577, .* to 576", lambda q, k, v: {"v": expanded(v, 3, 577)}),
     (
         ValueError,
-        "head size of queries and keys is 40, .* multiple of 32",
-        lambda q, k, v: {"q": q[..., :40], "k": k[..., :40]},
+        "k has 16777217 tokens",
+        lambda q, k, v: {"k": expanded(k, 2, 2**24 + 1), "v": expanded(v, 2, 2**24 + 1)},
     ),
-    (ValueError, "head size of values is 288, .* up to 256", lambda q, k, v: {"v": expanded(v, 3, 288)}),
+    (TypeError, "mask has dtype torch.int32", lambda q, k, v: {"mask": q[..., :10].int()}),
+    (TypeError, "mask has dtype torch.float16", lambda q, k, v: {"mask": q[..., :10].half()}),
+    (TypeError, "mask is a list", lambda q, k, v: {"mask": [True]}),
+    (ValueError, r"mask has shape \[2, 4, 3, 9\], .* \[2, 4, 3, 10\]", lambda q, k, v: {"mask": q[..., :9]}),
+    (ValueError, r"mask has shape \[1, 2, 4, 3, 10\]", lambda q, k, v: {"mask": q[None, ..., :10]}),
+    (TypeError, "window_size is 4", lambda q, k, v: {"window_size": 4}),
+    (TypeError, r"window_size\[1\] is None", lambda q, k, v: {"window_size": (4, None)}),
+    (ValueError, "left side is -2", lambda q, k, v: {"window_size": (-2, 0)}),
+    (ValueError, "softcap is 0", lambda q, k, v: {"softcap": 0}),
+    (ValueError, "softcap is nan", lambda q, k, v: {"softcap": float("nan")}),
+    (ValueError, r"sinks has shape \[3\]", lambda q, k, v: {"sinks": q[0, 0, :, 0]}),
+    (TypeError, "sinks has dtype torch.int32", lambda q, k, v: {"sinks": q[0, :, 0, 0].int()}),
+    (ValueError, r"alibi_slopes has shape \[4, 3\]", lambda q, k, v: {"alibi_slopes": q[0, :, :, 0]}),
+    (
+        ValueError,
+        "alibi_slopes requires a gradient",
+        lambda q, k, v: {"alibi_slopes": q[0, :, 0, 0].clone().requires_grad_()},
+    ),
     (ValueError, "q has 16777217 tokens", lambda q, k, v: {"q": expanded(q, 2, 2**24 + 1)}),
     (ValueError, "scale is nan", lambda q, k, v: {"scale": float("nan")}),
     (ValueError, "finite in float32", lambda q, k, v: {"scale": 1e39}),
@@ -59,10 +78,11 @@ def test_attention_and_explain_refuse(device, error, message, change):
             function(**{"q": q, "k": k, "v": v, **change(q, k, v)})
 
 
-@pytest.mark.parametrize("name", ["q", "k", "v", "kv_len", "kv_start"])
+@pytest.mark.parametrize("name", ["q", "k", "v", "kv_len", "kv_start", "mask", "sinks", "alibi_slopes"])
 def test_one_tensor_on_another_device(gpu, name):
     q, k, v = make_inputs((4, 2, 64), 3, 10)
     arguments = {"q": q, "k": k, "v": v, "kv_len": lengths(5, 5), "kv_start": lengths(0, 0)}
+    arguments |= {"mask": uniform(10), "sinks": uniform(4), "alibi_slopes": uniform(4)}
     with pytest.raises(ValueError, match=r"is on \S+, but it must be on q's device"):
         fa.attention(**{key: value if key == name else value.to(gpu) for key, value in arguments.items()})
 

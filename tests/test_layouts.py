@@ -62,6 +62,18 @@ def test_a_stride_of_zero(device, dim, tokens):
     assert_accurate(fa.attention(q, k, v, causal=True), q, k, v, causal=True)
 
 
+def test_dimensions_swapped_in_memory(device):
+    v = (10 * torch.arange(2.0).view(2, 1, 1, 1) + torch.arange(2.0).view(1, 1, 2, 1)).expand(2, 3, 2, 64)
+    zeros = guarded(torch.zeros(2, 3, 2, 64), device).transpose(1, 2)
+    out = fa.attention(zeros, zeros, guarded(v, device).transpose(1, 2))
+    assert out[:, :, 2, 63].tolist() == [[0, 1], [10, 11]]
+
+
+def test_rows_that_are_no_whole_chunks_are_copied_on_a_gpu(device):
+    q, k, v = (tensor.to(device) for tensor in make_inputs((3, 1, 59), 1, 9, value_dim=40))
+    assert fa.explain(q, k, v).copies == (() if device == "cpu" else ("q", "k"))
+
+
 def test_the_output_follows_the_order_of_q(device):
     q, k, v = make_inputs((9, 3, 64), 5, 30, value_dim=32)
     k, v = k.to(device), v.to(device)

@@ -18,7 +18,7 @@ def plan(heads, tokens, keys, dtype=torch.float16, batch=1, value_dim=None, **op
 
 @pytest.mark.parametrize(("profile", "threadgroup_bytes"), [("apple", 32 * 1024), ("nvidia", 99 * 1024)])
 def test_every_plan_is_within_the_gpus_limits(profile, threadgroup_bytes):
-    sizes = range(32, 257, 32)
+    sizes = [1, 33, 64, 65, 128, 129, 256, 257, 512, 513, 576]
     with tuned(profile, cores=10):
         for dtype, dim, value_dim, rows in itertools.product(DTYPES, sizes, sizes, [1, 2, 4, 8, 9, 17, 33, 65, 300]):
             for launch in plan((rows, 1, dim), 1, 5000, dtype, value_dim=value_dim).launches:
@@ -60,6 +60,31 @@ def test_no_variant_depends_on_the_length(profile):
     with tuned(profile, cores=40):
         variants = {launch.variant for keys in range(1, 10001, 7) for launch in plan((16, 2, 256), 1, keys).launches}
     assert len(variants) <= 4
+
+
+def test_a_mask_is_labelled_at_two_bits_a_tile_and_only_once_for_what_it_broadcasts_over():
+    def label_launch_and_bytes(*shape):
+        chosen = plan((32, 8, 128), 4096, 4096, batch=2, mask=torch.empty(shape, dtype=torch.bool, device="meta"))
+        return chosen.launches[0].kernel, chosen.launches[0].grid, chosen.scratch_bytes
+
+    with tuned("apple", cores=10):  # tiles of 8 tokens by 16 keys
+        assert label_launch_and_bytes(2, 32, 4096, 4096) == ("mask_blocks", (8, 512, 16), 16 * 512 * 256 // 4)
+        assert label_launch_and_bytes(4096, 4096) == ("mask_blocks", (8, 512, 1), 512 * 256 // 4)
+        assert label_launch_and_bytes(2, 1, 1, 4096) == ("mask_blocks", (8, 1, 2), 2 * 256 // 4)
+        assert label_launch_and_bytes(4096, 1) == ("prefill", (8, 512, 2), 0)
+
+
+def test_a_window_bounds_the_splits():
+    with tuned("apple", cores=10):
+        assert plan((16, 2, 256), 1, 4096, causal=True, window_size=(31, 0)).splits == 2
+
+
+@pytest.mark.parametrize("profile", ["apple", "nvidia"])
+@pytest.mark.parametrize("tokens", [2, 3, 8, 9, 16, 33, 64])
+def test_a_few_tokens_on_a_long_cache_fill_the_gpu(profile, tokens):
+    with tuned(profile, cores=132):
+        x, y, z = plan((32, 8, 128), tokens, 32768, causal=True).launches[0].grid
+    assert x * y * z >= 132
 
 
 def test_a_plan_prints():

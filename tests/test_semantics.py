@@ -5,28 +5,12 @@ import threading
 
 import pytest
 import torch
-from support import DTYPES, attend, check_attention, guarded, make_inputs, same_bits
+from support import DTYPES, attend, check_attention, guarded, make_inputs, means, same_bits
 
 import torch_fm_attn as fa
 from torch_fm_attn._tuning import tuned
 
 HEADS = (9, 3, 64)
-
-
-@pytest.fixture(params=[(64, 1), (64, 3), (0, 1), (0, 3)], ids=["decode", "decode-split", "prefill", "prefill-split"])
-def any_path(request, device):
-    """The CPU has no plan to force, so there the four cases are four random draws."""
-    decode_rows, splits = request.param
-    with tuned(decode_rows=decode_rows, splits=splits):
-        yield device
-
-
-def means(device, tokens, values, dtype=torch.float32, **options):
-    """With q and K zero, attention is the mean of the visible values. Gives it for each token."""
-    v = torch.tensor(values, dtype=dtype).view(1, 1, -1, 1).expand(2, 3, -1, 64)
-    out = attend(device, torch.zeros(2, 9, tokens, 64, dtype=dtype), torch.zeros_like(v), v, **options).cpu()
-    assert (out == out[:1, :1, :, :1]).all()
-    return pytest.approx(out[0, 0, :, 0].tolist(), rel=1e-6)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

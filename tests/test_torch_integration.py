@@ -37,8 +37,13 @@ def samples(device):
             (q, k, v),
             (q.contiguous(), k, v, True, 0.3, 12, None, 2),
             (q[:, :, :1], k, v, True, None, None, index([7, 20]), 0, index(1)),
+            (q, k, v, False, None, None, None, 0, None, rand(5, 20), 4, 2, 30.0, rand(9), rand(2, 9)),
+            (q, k, v, True, None, None, index(45), 0, None, None, 7, 0, None, None, None, False, True),
         ],
-        "cache_append": [(rand(2, 3, 2, 64), rand(2, 3, 2, 32), k, v, index(3))],
+        "varlen_attention": [
+            (rand(7, 9, 64), rand(9, 3, 64), rand(9, 3, 32), index([0, 2, 6]), index([0, 5, 9]), 4, 5, True)
+        ],
+        "cache_append": [(rand(2, 3, 2, 64), rand(2, 3, 2, 32), k, v, index(19), ring) for ring in (False, True)],
         "kv_append": [(*new, *caches, 19), (*new, *caches, 0, index(19))],
         "flash_decode": [(rand(9, 64), *caches, *states, 2, 16, *length) for length in ((20,), (0, index(20)))],
         "flash_decode_reduce": [(*states, rand(9, 64))],
@@ -70,6 +75,13 @@ def test_autograd_is_registered():
 FORWARDS = {
     "attention": lambda q, k, v: fa.attention(q, k, v, causal=True),
     "lse": lambda q, k, v: fa.attention(q, k, v, return_lse=True)[1],
+    "mask": lambda q, k, v: fa.attention(
+        *(x.detach() for x in (q, k, v)), mask=q[..., :5] + k[:, :1, :, :5] + v[:, :1, :, :5]
+    ),
+    "varlen": lambda q, k, v: fa.varlen_attention(
+        *(x[0].transpose(0, 1) for x in (q, k, v)), *[torch.tensor([0, 5]).to(q.device)] * 2, 5, 5
+    ),
+    "ring": lambda q, k, v: fa.KVCache(2, 3, 64, 2, sliding_window=2, device=q.device)(q, k, v),
     "cache": lambda q, k, v: fa.KVCache(2, 3, 64, device=q.device)(q, k, v),
     "prefill": lambda q, k, v: ops.flash_prefill(q[0].transpose(0, 1), k[0], v[0], 0),
     "decode": lambda q, k, v: ops.flash_decode_reduce(*ops.flash_decode(q[0, :, 0], k[0], v[0], 5, 1, 16)),

@@ -18,7 +18,9 @@ from torch_fm_attn._tuning import tuned
 
 internal = torch.ops.fm_attn_internal
 
-HEAD_SIZES = range(32, 257, 32)
+HEAD_SIZES = range(16, 577, 16)  # a size between two of these takes the library of the larger
+# Those that reach each tiling of the profile, each width of decode, unequal widths and a partial slab.
+TELLING_HEAD_SIZES = [(16, 16), (64, 64), (80, 128), (256, 192), (512, 512), (576, 304)]
 ROW_COUNTS = (1, 2, 4, 8, 9)
 
 
@@ -26,20 +28,26 @@ def _meta(*shape, dtype):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def _plans():
+def _plans(head_sizes):
     for splits in (1, 2, 9):
         with tuned("apple", cores=10, splits=splits):
-            for dtype, dim, value_dim, rows in itertools.product(DTYPES, HEAD_SIZES, HEAD_SIZES, ROW_COUNTS):
+            for dtype, (dim, value_dim), rows in itertools.product(DTYPES, head_sizes, ROW_COUNTS):
                 shapes = ((rows, 1, dim), (1, 500, dim), (1, 500, value_dim))
-                yield fa.explain(*(_meta(1, *shape, dtype=dtype) for shape in shapes))
+                yield fa.explain(
+                    *(_meta(1, *shape, dtype=dtype) for shape in shapes), mask=_meta(500, dtype=torch.bool)
+                )
     for dtype, dim in itertools.product(DTYPES, (5, 64)):
         yield parse_plan(internal.explain_append(*(_meta(1, 1, tokens, dim, dtype=dtype) for tokens in (1, 1, 8, 8))))
     yield parse_plan(internal.explain_probe())
 
 
-def all_sources():
+def all_sources(head_sizes=None):
     """Function constants are no part of a source, so one compilation checks it for all their values."""
-    variants = {launch.variant for plan in _plans() for launch in plan.launches}
+    variants = {
+        launch.variant
+        for plan in _plans(head_sizes or list(itertools.product(HEAD_SIZES, repeat=2)))
+        for launch in plan.launches
+    }
     return sorted({internal.metal_source(variant) for variant in variants})
 
 
@@ -56,7 +64,7 @@ def _traits(source):
 
 
 def covering_sources():
-    traits = {source: _traits(source) for source in all_sources()}
+    traits = {source: _traits(source) for source in all_sources(TELLING_HEAD_SIZES)}
     missing, chosen = set().union(*traits.values()), []
     while missing:
         chosen.append(max(traits, key=lambda source: len(traits[source] & missing)))

@@ -11,6 +11,7 @@ from . import ops
 from ._attention import attention
 from ._cache import KVCache
 from ._tuning import tuned
+from ._varlen import varlen_attention
 
 
 def _unsplit(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -23,15 +24,26 @@ def _split(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         return attention(q, k, v, **options)
 
 
-def _through_a_cache(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-    """A prompt, then one token at a time."""
+def _through_a_cache(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, window_size: tuple[int, int] | None = None
+) -> Tensor:
+    """A prompt, a chunk, and then one token at a time. With a window, the cache is a ring that wraps."""
     batch, kv_heads, tokens, dim = k.shape
-    cache = KVCache(batch, kv_heads, dim, tokens, dtype=k.dtype, device=k.device)
-    steps = zip(*(rows.split([tokens - 3, 1, 1, 1], dim=2) for rows in (q, k, v)), strict=True)
+    capacity, window = (None, window_size[0] + 1) if window_size else (tokens, None)
+    cache = KVCache(batch, kv_heads, dim, capacity, sliding_window=window, dtype=k.dtype, device=k.device)
+    steps = zip(*(rows.split([tokens - 8, 6, 1, 1], dim=2) for rows in (q, k, v)), strict=True)
     return torch.cat([cache(*step) for step in steps], dim=2)
 
 
-def _through_a_ring(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+def _packed(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    batch, _, tokens, _ = q.shape
+    starts = [(torch.arange(batch + 1) * rows.shape[2]).int().to(q.device) for rows in (q, k)]
+    q, k, v = (rows.transpose(1, 2).flatten(0, 1) for rows in (q, k, v))
+    out: Tensor = varlen_attention(q, k, v, starts[0], starts[1], tokens, len(k) // batch, **options)
+    return out.unflatten(0, (batch, tokens)).transpose(1, 2)
+
+
+def _through_the_ops(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     """The building blocks, with an append that wraps. One query sees every key, in whatever order they lie."""
     keys, outs = k.shape[2], []
     for query, new_keys, new_values in zip(q[:, :, 0], k, v, strict=True):
@@ -54,12 +66,22 @@ class Case:
     options: dict[str, Any] = field(default_factory=dict)
 
 
+_KEYS = torch.arange(600)
+_HOLES = (_KEYS > 70) & ((_KEYS < 200) | (_KEYS > 450)) & (_KEYS != 500)  # tiles that are hidden, clear and mixed
+_BIASES = {"softcap": 9.0, "sinks": torch.linspace(-3, 9, 9), "alibi_slopes": torch.linspace(0.01, 0.1, 9)}
+
 CASES = (
     Case("decode", _unsplit, (8, 2, 128), 1, 77),
-    Case("split decode", _split, (16, 2, 256), 1, 1000, {"kv_len": torch.tensor([1000, 40])}),
-    Case("prefill", _unsplit, (8, 2, 128), 100, 130, {"kv_start": torch.tensor([0, 45])}),
-    Case("wide prefill", _unsplit, (4, 2, 256), 50, 50),
-    Case("split prefill", _split, (9, 3, 64), 6, 1000),
+    Case("split decode", _split, (16, 2, 256), 1, 500, {"kv_len": torch.tensor([500, 40])}),
+    Case("prefill", _unsplit, (4, 1, 128), 50, 80, {"kv_start": torch.tensor([0, 45])}),
+    Case("wide prefill", _unsplit, (2, 1, 256), 20, 40),
+    Case("split prefill", _split, (9, 3, 64), 6, 600),
+    Case("masked decode", _split, (9, 3, 64), 1, 600, {"mask": _HOLES, **_BIASES}),
+    Case("masked prefill", _unsplit, (9, 3, 64), 12, 600, {"mask": (_HOLES * _KEYS).log(), **_BIASES}),
+    Case("odd head size", _unsplit, (3, 1, 59), 12, 50, {"window_size": (20, 0)}),
+    Case("widest head", _split, (10, 1, 576), 1, 50),
+    Case("packed", _packed, (9, 3, 64), 13, 40),
     Case("cache", _through_a_cache, (9, 3, 64), 43, 43),
-    Case("ring and ops", _through_a_ring, (16, 2, 256), 1, 200),
+    Case("ring cache", _through_a_cache, (9, 3, 64), 43, 43, {"window_size": (9, 0)}),
+    Case("ops", _through_the_ops, (16, 2, 256), 1, 200),
 )

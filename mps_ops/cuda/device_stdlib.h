@@ -119,11 +119,13 @@ METAL_FUNC float log(float value) { return logf(value); }
 METAL_FUNC float tanh(float value) { return tanhf(value); }
 }  // namespace precise
 
-METAL_FUNC float simd_shuffle_xor(float value, ushort bits) { return __shfl_xor_sync(~0u, value, bits); }
+template <typename T>
+METAL_FUNC T simd_shuffle_xor(T value, ushort bits) {
+  return __shfl_xor_sync(~0u, value, bits);
+}
 METAL_FUNC int simd_sum(int value) { return __reduce_add_sync(~0u, value); }
 METAL_FUNC int simd_min(int value) { return __reduce_min_sync(~0u, value); }
 METAL_FUNC int simd_max(int value) { return __reduce_max_sync(~0u, value); }
-METAL_FUNC uint simd_or(uint value) { return __reduce_or_sync(~0u, value); }
 
 METAL_FUNC uint clz(uint bits) { return __clz(bits); }
 METAL_FUNC uint ctz(uint bits) { return __clz(__brev(bits)); }

@@ -12,6 +12,11 @@ struct LabelArea {
 
 static_assert(sizeof(LabelArea) == FM_THREADGROUP_BYTES, "the planner counts threadgroup memory differently");
 
+FM_FUNC uint bits_of_any_lane(uint bits) {
+  FM_EACH (bit, 5) bits |= simd_shuffle_xor(bits, ushort(1 << bit));
+  return bits;
+}
+
 // The grid is (pair of words, row tile, batch row and key/value head).
 // clang-format off
 [[kernel, max_total_threads_per_threadgroup(FM_THREADS)]] void mask_blocks(
@@ -47,8 +52,8 @@ static_assert(sizeof(LabelArea) == FM_THREADGROUP_BYTES, "the planner counts thr
     }
   }
 
-  shown = simd_or(shown);
-  mixed = simd_or(mixed);
+  shown = bits_of_any_lane(shown);
+  mixed = bits_of_any_lane(mixed);
   if (lane == 0) {
     area.shown[simdgroup] = shown;
     area.mixed[simdgroup] = mixed;

@@ -1,0 +1,158 @@
+"""The property test: a seed decides shapes, strides, dtype and options, and the result must meet the accuracy bounds.
+
+python tests/draws.py --device cpu --draws 5000
+python tests/draws.py --device cuda --profile apple --seconds 300 --processes 8
+"""
+
+import argparse
+import itertools
+import math
+import multiprocessing
+import random
+import sys
+import time
+import traceback
+
+import torch
+from packing import check_varlen, packed_inputs
+from support import DTYPES, assert_accurate, guarded, make_inputs, on_device
+
+import torch_fm_attn as fa
+from torch_fm_attn import reference
+from torch_fm_attn._tuning import tuned
+
+COMMON_HEAD_SIZES = [(size, size) for size in (40, 59, 64, 72, 80, 128, 256, 512)] + [(192, 128), (576, 512)]
+
+
+def lay_out(draw, tensor, device):
+    """A view with the dimensions in some order in memory, and perhaps gaps or an odd start."""
+    order = list(range(tensor.dim()))
+    order = draw.sample(order, len(order)) if draw.random() < 0.2 else [*draw.sample(order[:-1], len(order) - 1), -1]
+    order = [dim % tensor.dim() for dim in order]
+    stored, gap = tensor.permute(order), draw.choice([0, 0, 0, 1, 8])
+    if tensor.dtype == torch.bool:
+        view = torch.nn.functional.pad(stored, (gap, 0)).to(device)[..., gap:]
+    else:
+        padded = torch.nn.functional.pad(stored, (0, gap), value=math.nan)
+        view = guarded(padded, device, draw.choice([0, 0, 0, 0, 1]))[..., : stored.shape[-1]]
+    return view.permute([order.index(dim) for dim in range(tensor.dim())])
+
+
+def draw_mask(draw, shape, dtype):
+    shape = [size if draw.random() < (0.9 if dim == 3 else 0.5) else 1 for dim, size in enumerate(shape)]
+    run = draw.choice([1, 7, 100])
+    rows = shape[2] if draw.random() < 0.5 else 1
+    shown = (
+        torch.rand(*shape[:2], rows, shape[3] // run + 1).repeat_interleave(run, dim=3)[..., : shape[3]] < draw.random()
+    )
+    shown = shown.expand(shape) & (torch.rand(shape) < draw.choice([1, 1, 0.999]))
+    if draw.random() < 0.5:
+        return shown
+    bias = torch.randn(shape) * draw.choice([0, 2])
+    return bias.masked_fill(~shown, -math.inf).to(draw.choice([dtype, torch.float32]))
+
+
+def draw_options(draw, batch, heads, dtype):
+    def numbers(values):
+        return values.to(draw.choice([dtype, torch.float32]))
+
+    options = {
+        "scale": draw.choice([0.02, -0.1, 0.0]),
+        "window_size": (draw.choice([-1, 0, 5, 70, 300]), draw.choice([-1, 0, 3, 40])),
+        "softcap": draw.choice([0.5, 5.0, 50.0]),
+        "sinks": numbers(torch.randn(heads) * 4),
+        "alibi_slopes": numbers(torch.rand(draw.choice([(heads,), (batch, heads)])) / 8),
+    }
+    return {name: value for name, value in options.items() if draw.random() < 0.25} | {"causal": draw.random() < 0.6}
+
+
+def check_batched(draw, device, heads, batch, tokens, keys, options, **kinds):
+    q, k, v = make_inputs(heads, tokens, keys, batch=batch, **kinds)
+    lengths = {}
+    for name, most in (("kv_len", keys), ("kv_start", keys // 2 + 1)):
+        values = torch.tensor(
+            [draw.randint(0, most) for _ in range(batch)], dtype=draw.choice([torch.int32, torch.int64])
+        )
+        lengths |= draw.choice([{}, {}, {name: values}, {name: int(values[0])}])
+    dead = ~reference.visibility(batch, 1, keys, **lengths).mT
+    k, v = k.masked_fill(dead, math.nan), v.masked_fill(dead, math.nan)
+    options = on_device(options | lengths, device, guard=True)
+    if draw.random() < 0.5:
+        options["mask"] = lay_out(draw, draw_mask(draw, (batch, heads[0], tokens, keys), q.dtype), device)
+    out, lse = fa.attention(*(lay_out(draw, rows, device) for rows in (q, k, v)), return_lse=True, **options)
+    assert_accurate(out, q, k, v, lse, **options)
+
+
+def check_packed(draw, device, heads, batch, tokens, keys, options, **kinds):
+    counts = [[draw.randint(0, most) for _ in range(batch)] for most in (tokens, keys)]
+    check_varlen(device, *packed_inputs(heads, *counts, draw.choice([0, 5]), **kinds), *counts, **options)
+
+
+def check_ring(draw, device, heads, batch, tokens, keys, options, **kinds):
+    q, k, v = make_inputs(heads, tokens, keys + tokens, batch=batch, **kinds)
+    window = draw.randint(1, keys + 1)
+    options = {name: value for name, value in options.items() if name not in ("causal", "window_size")}
+    sizes = (batch, *heads[1:], window + draw.choice([0, tokens, 16]))
+    cache = fa.KVCache(*sizes, value_dim=v.shape[3], sliding_window=window, dtype=q.dtype, device=device)
+    cache.keys.fill_(math.nan)
+    cache.values.fill_(math.nan)
+    cache.append(*(lay_out(draw, rows[:, :, :keys], device) for rows in (k, v)))
+    step = (lay_out(draw, rows, device) for rows in (q, k[:, :, keys:], v[:, :, keys:]))
+    out, lse = cache(*step, return_lse=True, **on_device(options, device, guard=True))
+    assert_accurate(out, q, k, v, lse, causal=True, window_size=(window - 1, 0), **options)
+
+
+def check_draw(seed, device, small=False):
+    """`small` keeps to few kernel libraries and little work, for the simulator."""
+    draw = random.Random(seed)
+    torch.default_generator.manual_seed(seed)
+    dtype = draw.choice(DTYPES)
+    if small:
+        (dim, value_dim), group, kv_heads = draw.choice([(64, 64), (59, 55)]), 3, draw.randint(1, 2)
+        tokens, keys = draw.choice([1, 1, 2, 11, 20]), draw.randint(0, 400)
+    else:
+        dim, value_dim = draw.choice([*COMMON_HEAD_SIZES, *[(draw.randint(1, 576), draw.randint(1, 576))] * 3])
+        group, kv_heads = draw.choice([1, 2, 3, 4, 7, 8, 16]), draw.randint(1, 3)
+        tokens, keys = draw.choice([1, 1, 1, 2, 3, 9, 17, 64, 130]), draw.randint(0, draw.choice([40, 400, 1500]))
+    batch, heads = draw.randint(1, 3), (group * kv_heads, kv_heads, dim)
+    options = draw_options(draw, batch, heads[0], dtype)
+    check = draw.choices([check_batched, check_packed, check_ring], [6, 1, 1])[0]
+    with tuned(**draw.choice([{}, {}, {"splits": 1}, {"splits": 3}, {"splits": 11}])):
+        kinds = {"dtype": dtype, "value_dim": value_dim, "peaked": draw.random() < 0.5}
+        check(draw, device, heads, batch, tokens, keys, options, **kinds)
+
+
+def run_share(options, share):
+    """Gives how many of its seeds were drawn, and those that failed."""
+    torch.set_num_threads(1)
+    deadline, drawn, failed = time.monotonic() + options.seconds, 0, []
+    seeds = range(options.first + share, options.first + options.draws, options.processes)
+    with tuned(options.profile):
+        for seed in itertools.takewhile(lambda _: time.monotonic() < deadline, seeds):
+            drawn += 1
+            try:
+                check_draw(seed, options.device)
+            except Exception:
+                failed.append(seed)
+                print(f"seed {seed}:\n{traceback.format_exc(limit=-2)}", flush=True)
+    return drawn, failed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=["mps", "cuda", "cpu"], required=True)
+    parser.add_argument("--profile", choices=["apple", "nvidia"])
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--draws", type=int, default=10**9)
+    parser.add_argument("--seconds", type=float, default=math.inf)
+    parser.add_argument("--processes", type=int, default=1)
+    options = parser.parse_args()
+    with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
+        results = pool.starmap(run_share, [(options, share) for share in range(options.processes)])
+    failed = sorted(seed for _, seeds in results for seed in seeds)
+    print(f"{sum(drawn for drawn, _ in results)} draws; failed seeds: {failed or 'none'}")
+    sys.exit(bool(failed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,10 @@
+"""The first seeds of the property test in draws.py."""
+
+import pytest
+from draws import check_draw
+from support import SIMULATED
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_random_call(device, seed):
+    check_draw(seed, device, small=device == "mps" and SIMULATED)
