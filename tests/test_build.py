@@ -36,7 +36,12 @@ def test_an_install_holds_one_package_with_its_extension_built(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("compiler", "message"), [("absent", "needs a C++ compiler, and found no `absent`"), ("false", "could not compile")]
+    ("compiler", "message"),
+    [
+        ("absent", "needs a C++ compiler, and found no `absent`"),
+        ("false", "needs a C++ compiler, and `false` fails"),
+        ("c++ -include absent.h", "could not compile"),
+    ],
 )
 def test_a_build_that_cannot_work_says_why(tmp_path, compiler, message):
     ran = python("-c", SMOKE_TEST, cwd=ROOT, FM_ATTN_CACHE=tmp_path, CXX=compiler)

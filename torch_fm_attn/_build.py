@@ -43,6 +43,15 @@ class Recipe:
     link: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Toolchain:
+    """What to build with, for which system, and against the PyTorch in which folder."""
+
+    compiler: tuple[str, ...]
+    system: str = sys.platform
+    torch_folder: Path = _TORCH
+
+
 def recipe(system: str = sys.platform) -> Recipe:
     common: tuple[str, ...] = ("-std=c++20", "-O2", "-fPIC", "-DNDEBUG", "-Wall", "-Wextra")
     if os.environ.get("FM_ATTN_WERROR") == "1":
@@ -54,9 +63,10 @@ def recipe(system: str = sys.platform) -> Recipe:
         common += target
         # PyTorch's NEON headers ask to unroll loops that clang cannot.
         cpu = (*common, "-O3", "-Xpreprocessor", "-fopenmp", "-Wno-pass-failed")
+        # libomp's install name is a path on PyTorch's build machine. dyld matches it to the copy that torch has loaded.
         return Recipe(
             {"host": common, "cpu": cpu, "metal": common},
-            (*target, "-bundle", "-lomp", "-framework", "Metal", "-framework", "Foundation"),
+            (*target, "-bundle", "-lomp", "-lobjc", "-framework", "Metal", "-framework", "Foundation"),
         )
     if system == "linux":
         return Recipe(
@@ -118,17 +128,32 @@ def _embedded_sources(files: dict[str, str]) -> str:
     return f'#include "host/variant.h"\n{signature} {{\n{lookups}  return nullptr;\n}}\n'
 
 
-def _ninja_file(files: dict[str, str]) -> str:
+def units_and_headers() -> dict[str, str]:
+    """The text of every file that the compiler may read, by path."""
+    files = _source_files()
+    return files | {"host/embedded_sources.cpp": _embedded_sources(files)}
+
+
+def _compiler() -> tuple[str, ...]:
+    compiler = tuple(shlex.split(os.environ.get("CXX") or "c++"))
+    remedy = "run `xcode-select --install`" if sys.platform == "darwin" else "install g++"
+    if shutil.which(compiler[0]) is None:
+        raise ImportError(f"torch_fm_attn needs a C++ compiler, and found no `{compiler[0]}`: {remedy}")
+    # Every Mac has a `c++`. Without the command-line tools, it only reports their absence.
+    probe = subprocess.run([*compiler, "--version"], capture_output=True, text=True, errors="replace", check=False)
+    if probe.returncode != 0:
+        raise ImportError(f"torch_fm_attn needs a C++ compiler, and `{compiler[0]}` fails: {remedy}\n{probe.stderr}")
+    return compiler
+
+
+def _ninja_file(files: dict[str, str], toolchain: Toolchain) -> str:
     def words(*arguments: str) -> str:
         return shlex.join(arguments).replace("$", "$$")
 
-    steps = recipe()
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
-    if shutil.which(compiler[0]) is None:
-        remedy = "run `xcode-select --install`" if sys.platform == "darwin" else "install g++"
-        raise ImportError(f"torch_fm_attn needs a C++ compiler, and found no `{compiler[0]}`: {remedy}")
-    includes = ("-I.", "-isystem", str(_TORCH / "include"))
-    libraries = (f"-L{_TORCH / 'lib'}", f"-Wl,-rpath,{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10")
+    steps, compiler, torch_lib = recipe(toolchain.system), toolchain.compiler, toolchain.torch_folder / "lib"
+    # Not -I: a Mac's file system ignores case, so <Metal/...> would be looked for in our metal/ first.
+    includes = ("-iquote", ".", "-isystem", str(toolchain.torch_folder / "include"))
+    libraries = (f"-L{torch_lib}", f"-Wl,-rpath,{torch_lib}", "-ltorch_cpu", "-lc10")
     units = [path for path in files if path.endswith((".cpp", ".mm")) and path.split("/")[0] in steps.folders]
     lines = [
         f"rule compile\n  command = {words(*compiler, *includes)} $flags -MMD -MF $out.d -c $in -o $out",
@@ -144,10 +169,22 @@ def _run_ninja(directory: Path) -> None:
     import ninja  # Its program is not on PATH unless the environment is activated.
 
     jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
-    command = [str(Path(ninja.BIN_DIR) / "ninja"), "-j", jobs]
+    command = [str(Path(ninja.BIN_DIR) / "ninja"), "--quiet", "-j", jobs]
     result = subprocess.run(command, cwd=directory, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode != 0:
         raise ImportError(f"torch_fm_attn could not compile its extension:\n{result.stdout}{result.stderr}")
+
+
+def compile_in(directory: Path, files: dict[str, str], toolchain: Toolchain) -> Path:
+    """Returns the library made of `files`, reusing the objects that `directory` holds."""
+    # Ninja goes by time stamps, so it works on copies that are rewritten only when their content changes.
+    for path, text in {**files, "build.ninja": _ninja_file(files, toolchain)}.items():
+        copy = directory / path
+        if not copy.exists() or copy.read_text(encoding="utf-8") != text:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_text(text, encoding="utf-8")
+    _run_ninja(directory)
+    return directory / "extension.so"
 
 
 def build() -> Path:
@@ -162,15 +199,7 @@ def build() -> Path:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if library.exists():
             return library
+        toolchain = Toolchain(_compiler())
         print(f"torch_fm_attn: compiling for torch {torch.__version__}; this happens once", file=sys.stderr)
-        files = _source_files()
-        files["host/embedded_sources.cpp"] = _embedded_sources(files)
-        # Ninja goes by time stamps, so it works on copies that are rewritten only when their content changes.
-        for path, text in {**files, "build.ninja": _ninja_file(files)}.items():
-            copy = directory / path
-            if not copy.exists() or copy.read_text(encoding="utf-8") != text:
-                copy.parent.mkdir(exist_ok=True)
-                copy.write_text(text, encoding="utf-8")
-        _run_ninja(directory)
-        os.replace(directory / "extension.so", library)
+        os.replace(compile_in(directory, units_and_headers(), toolchain), library)
     return library
