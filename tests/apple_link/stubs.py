@@ -39,7 +39,7 @@ def _libcxx_exports():
 
 
 def _known_exports():
-    binaries = [*REFERENCES.glob("*/*.so"), *REFERENCES.glob("mlx/lib/*.dylib")]
+    binaries = [*REFERENCES.glob("*/*.so"), REFERENCES / "mlx" / "lib" / "libmlx.dylib"]
     for release in torch_releases():
         binaries += (torch_folder(release) / "lib").glob("*.dylib")
     exports = defaultdict(set)
