@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 
@@ -16,7 +17,7 @@ import torch_fm_attn as fa
 from torch_fm_attn._timing import microseconds
 from torch_fm_attn._tuning import tuned
 
-from .workload import Inputs, Workload, checked_calls, expected_rows, ours
+from .workload import Inputs, Workload, checked_calls, expected_rows
 
 Settings = dict[str, float]
 
@@ -48,7 +49,8 @@ def buildable(candidates: list[Settings], inputs: Inputs) -> list[Settings]:
 
 def sweep(workload: Workload, candidates: list[Settings], shown: int) -> None:
     input_sets = workload.input_sets("cuda")
-    expected = expected_rows(input_sets[0])
+    expected = expected_rows(input_sets[0], {"causal": True})
+    ours = partial(fa.attention, causal=True)
     results = []
     for settings in buildable([{}, *candidates], input_sets[0]):
         name = " ".join(f"{setting}={value:g}" for setting, value in settings.items()) or "the profile"

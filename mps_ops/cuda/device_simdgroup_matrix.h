@@ -22,12 +22,10 @@ struct simdgroup_matrix {
 template <typename T>
 METAL_FUNC void simdgroup_load(simdgroup_matrix<T, 8, 8>& matrix, const T* source, ulong pitch, ulong2 origin,
                                bool transposed) {
-  const uint row = own_row();
+  const int row_step = transposed ? 1 : int(pitch), column_step = transposed ? int(pitch) : 1;
   source += origin[1] * pitch + origin[0];
-  FM_UNROLL for (uint nth = 0; nth < 2; ++nth) {
-    const uint column = own_pair() * 2 + nth;
-    matrix.pair[nth] = transposed ? source[column * pitch + row] : source[row * pitch + column];
-  }
+  source += int(own_row()) * row_step + int(own_pair()) * 2 * column_step;
+  FM_UNROLL for (int nth = 0; nth < 2; ++nth) matrix.pair[nth] = source[nth * column_step];
 }
 
 template <typename T>

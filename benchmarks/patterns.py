@@ -1,0 +1,46 @@
+"""The ways in which a benchmark narrows causal attention, each as we, stock SDPA and FlexAttention are told of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Rule = Callable[[Tensor, Tensor, Tensor], Tensor]  # of batch rows, query positions and keys
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """`shows` is what counts besides causality. With no `options` that say the same, we too get only a dense mask."""
+
+    name: str
+    shows: Rule | None = None
+    options: dict[str, Any] = field(default_factory=dict, hash=False)
+
+    def is_visible(self, batch: Tensor, head: object, query: Tensor, key: Tensor) -> Tensor:
+        return key <= query if self.shows is None else (key <= query) & self.shows(batch, query, key)
+
+    def dense_mask(self, batch: int, tokens: int, device: str) -> Tensor | None:
+        if self.shows is None:
+            return None
+        index = torch.arange(tokens, device=device)
+        return self.is_visible(torch.arange(batch, device=device).view(-1, 1, 1, 1), None, index[:, None], index)
+
+
+def window(size: int, *, as_mask: bool = False) -> Pattern:
+    options = {} if as_mask else {"window_size": (size - 1, 0)}
+    return Pattern("as a mask" if as_mask else "by window_size", lambda _, query, key: query - key < size, options)
+
+
+def documents(size: int) -> Pattern:
+    return Pattern("as a mask", lambda _, query, key: query // size == key // size)
+
+
+def left_padding(step: int) -> Pattern:
+    """Batch row b has b x `step` tokens of padding."""
+    return Pattern("as a mask", lambda batch, _, key: key >= batch * step)
+
+
+def softcap(cap: float) -> Pattern:
+    return Pattern(f"cap {cap:g}", options={"softcap": cap})

@@ -1,0 +1,79 @@
+"""The ways in which stock PyTorch computes a workload."""
+
+import warnings
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from .workload import Attend, Inputs, Workload
+
+FLEX = "Flex"
+
+_CUDA_BACK_ENDS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+
+
+def _sdpa(back_end: SDPBackend | None, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if back_end is not None:
+        with sdpa_kernel(back_end):
+            return _sdpa(None, mask, q, k, v)
+    causal = mask is None and q.shape[2] == k.shape[2]
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=k.shape[1] != q.shape[1])
+
+
+def _flex(workload: Workload, device: str) -> Attend:
+    """Its block mask is made beforehand, and is not timed."""
+    assert workload.pattern is not None
+    cap = workload.pattern.options.get("softcap")
+    blocks = create_block_mask(
+        workload.pattern.is_visible, workload.batch, None, workload.tokens, workload.keys, device
+    )
+    capped = (lambda score, batch, head, query, key: cap * torch.tanh(score / cap)) if cap else None
+    compiled: Attend = partial(
+        torch.compile(flex_attention, dynamic=False), score_mod=capped, block_mask=blocks, enable_gqa=True
+    )
+    return compiled
+
+
+def _supports(attend: Attend, inputs: Inputs) -> bool:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # PyTorch explains each refusal at length
+            attend(*inputs)
+    except RuntimeError:
+        return False
+    return True
+
+
+def peers(workload: Workload, device: str, grouped: list[Inputs]) -> Iterator[tuple[str, Attend, list[Inputs]]]:
+    """Each back end that takes the workload, with grouped heads and with heads repeated beforehand."""
+    pattern = workload.pattern
+    if pattern and device == "cuda":
+        yield FLEX, _flex(workload, device), grouped
+    if pattern and "softcap" in pattern.options:
+        return
+
+    mask = pattern.dense_mask(workload.batch, workload.tokens, device) if pattern else None
+    if 1 < workload.tokens < workload.keys:
+        mask = causal_lower_right(workload.tokens, workload.keys)
+    group = workload.heads[0] // workload.heads[1]
+    repeated = [
+        (q, k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1))
+        for q, k, v in grouped[: max(len(grouped) // group, min(len(grouped), 2))]
+    ]
+    for name, back_end in (_CUDA_BACK_ENDS if device == "cuda" else {"SDPA": None}).items():
+        if name == "math" and workload.tokens > 1:
+            continue  # it builds the whole score matrix
+        for input_sets in (grouped, repeated):
+            if _supports(stock := partial(_sdpa, back_end, mask), input_sets[0]):
+                yield name, stock, input_sets
