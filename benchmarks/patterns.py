@@ -18,14 +18,14 @@ class Pattern:
     shows: Rule | None = None
     options: dict[str, Any] = field(default_factory=dict, hash=False)
 
-    def is_visible(self, batch: Tensor, head: object, query: Tensor, key: Tensor) -> Tensor:
+    def is_visible(self, batch: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return key <= query if self.shows is None else (key <= query) & self.shows(batch, query, key)
 
     def dense_mask(self, batch: int, tokens: int, device: str) -> Tensor | None:
         if self.shows is None:
             return None
         index = torch.arange(tokens, device=device)
-        return self.is_visible(torch.arange(batch, device=device).view(-1, 1, 1, 1), None, index[:, None], index)
+        return self.is_visible(torch.arange(batch, device=device).view(-1, 1, 1, 1), index[:, None], index)
 
 
 def window(size: int, *, as_mask: bool = False) -> Pattern:

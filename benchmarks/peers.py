@@ -1,5 +1,6 @@
 """The ways in which stock PyTorch computes a workload."""
 
+import itertools
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -11,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from .patterns import Pattern
 from .workload import Attend, Inputs, Workload
 
 FLEX = "Flex"
@@ -31,18 +33,19 @@ def _sdpa(back_end: SDPBackend | None, mask: Tensor | None, q: Tensor, k: Tensor
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=k.shape[1] != q.shape[1])
 
 
-def _flex(workload: Workload, device: str) -> Attend:
+def _flex(workload: Workload, pattern: Pattern, device: str) -> Attend:
     """Its block mask is made beforehand, and is not timed."""
-    assert workload.pattern is not None
-    cap = workload.pattern.options.get("softcap")
-    blocks = create_block_mask(
-        workload.pattern.is_visible, workload.batch, None, workload.tokens, workload.keys, device
-    )
-    capped = (lambda score, batch, head, query, key: cap * torch.tanh(score / cap)) if cap else None
-    compiled: Attend = partial(
-        torch.compile(flex_attention, dynamic=False), score_mod=capped, block_mask=blocks, enable_gqa=True
-    )
-    return compiled
+    cap = pattern.options.get("softcap", 0.0)
+
+    def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return pattern.is_visible(batch, query, key)
+
+    def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return cap * torch.tanh(score / cap)
+
+    blocks = create_block_mask(is_visible, workload.batch, None, workload.tokens, workload.keys, device)
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return partial(compiled, score_mod=capped if cap else None, block_mask=blocks, enable_gqa=True)
 
 
 def _supports(attend: Attend, inputs: Inputs) -> bool:
@@ -59,13 +62,17 @@ def peers(workload: Workload, device: str, grouped: list[Inputs]) -> Iterator[tu
     """Each back end that takes the workload, with grouped heads and with heads repeated beforehand."""
     pattern = workload.pattern
     if pattern and device == "cuda":
-        yield FLEX, _flex(workload, device), grouped
+        yield FLEX, _flex(workload, pattern, device), grouped
     if pattern and "softcap" in pattern.options:
         return
 
-    mask = pattern.dense_mask(workload.batch, workload.tokens, device) if pattern else None
-    if 1 < workload.tokens < workload.keys:
-        mask = causal_lower_right(workload.tokens, workload.keys)
+    tokens, keys = workload.tokens, workload.keys
+    masks = [pattern.dense_mask(workload.batch, tokens, device) if pattern else None]
+    if 1 < tokens < keys:
+        masks = [
+            causal_lower_right(tokens, keys),
+            torch.ones(tokens, keys, dtype=torch.bool, device=device).tril(keys - tokens),
+        ]
     group = workload.heads[0] // workload.heads[1]
     repeated = [
         (q, k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1))
@@ -74,6 +81,6 @@ def peers(workload: Workload, device: str, grouped: list[Inputs]) -> Iterator[tu
     for name, back_end in (_CUDA_BACK_ENDS if device == "cuda" else {"SDPA": None}).items():
         if name == "math" and workload.tokens > 1:
             continue  # it builds the whole score matrix
-        for input_sets in (grouped, repeated):
+        for mask, input_sets in itertools.product(masks, (grouped, repeated)):
             if _supports(stock := partial(_sdpa, back_end, mask), input_sets[0]):
                 yield name, stock, input_sets

@@ -14,7 +14,7 @@ ATTESTED = {
     "all": ("bool (boolN)", "6.4"),
     "any": ("bool (boolN)", "6.4"),
     "clamp": ("T (T x, T low, T high), for reals and integers", "6.2, 6.3; MLX fp_quantized_nax.h"),
-    "clz": ("uint (uint)", "6.3"),
+    "clz": ("uint (uint)", "6.3; PyTorch 2.16 c10/metal/float8.h"),
     "make_filled_simdgroup_matrix": ("<T, Cols>(T value)", "6.7.1; MLX gated_delta_update.h"),
     "mem_flags::mem_device": ("a barrier's flag", "6.9.1; MLX cross_entropy.h"),
     "precise::log2": ("(float)", "6.5; MLX unary_ops.h"),

@@ -63,6 +63,11 @@ def test_a_head_size_that_is_no_whole_chunk(device):
     cache.keys.fill_(torch.nan)
     outs = [cache(*step) for step in zip(*(tensor.split([8, 1], dim=2) for tensor in inputs), strict=True)]
     assert_accurate(torch.cat(outs, dim=2), *inputs, causal=True)
+    assert "k" not in fa.explain(cache.keys, cache.keys, cache.values).copies
+    assert outs[0].is_contiguous()
+    assert cache.attend(inputs[0].transpose(1, 2).contiguous().transpose(1, 2)).transpose(1, 2).is_contiguous()
+    with pytest.raises(ValueError, match="q has head size 58"):
+        cache.attend(inputs[0][..., :58])
 
 
 def test_rollback_and_reset(device):

@@ -49,6 +49,15 @@ def test_a_failure_is_named_and_the_other_cases_still_run(monkeypatch, capsys, r
     assert "[######" in printed.err
 
 
+def test_a_failure_while_timing_keeps_the_report(monkeypatch):
+    monkeypatch.setattr(_check, "CASES", _check.CASES[:1])
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", refuse)
+    monkeypatch.setattr(_check, "_TIMED_CALLS", {"short": (1, 8)})
+    report = _check.check("cpu")
+    assert (report.passed, len(report.outcomes)) == (False, 3)
+    assert "timing beside stock SDPA: the compiler's message" in str(report)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no NVIDIA GPU")
 def test_an_absent_device_is_refused(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["torch_fm_attn", "check", "--device", "cuda"])

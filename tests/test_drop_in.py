@@ -69,6 +69,7 @@ def test_causal_bias_objects_are_not_read_as_data(device):
     assert ramp_means(device, 2, range(5), attn_mask=causal_upper_left(2, 5)) == [0, 0.5]
     assert ramp_means(device, 2, range(5), attn_mask=causal_lower_right(2, 5), is_causal=True) == [0, 0.5]
     assert ramp_means(device, 3, [1, 2], attn_mask=causal_lower_right(3, 2), is_causal=True) == [0, 1, 1.5]
+    assert ramp_means(device, 2, range(5), attn_mask=causal_lower_right(4, 4)) == [0, 0.5]
     with pytest.raises(RuntimeError, match="for 2 queries and 4 keys"):
         ramp_means(device, 2, range(5), attn_mask=causal_lower_right(2, 4))
 
@@ -119,6 +120,27 @@ def test_it_compiles_with_strided_inputs():
     for tokens in (3, 6):
         inputs = (*uniform(3, 2, tokens, 4, 64).transpose(2, 3), uniform(tokens, tokens), 0.0, True)
         assert same_bits(compiled(*inputs), scaled_dot_product_attention(*inputs))
+
+
+def test_one_exported_graph_serves_more_queries_or_more_keys():
+    class Causal(torch.nn.Module):
+        def forward(self, q, k, v):
+            return scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def inputs(tokens, keys):
+        return uniform(2, 4, tokens, 8), uniform(2, 1, keys, 8), uniform(2, 4, keys, 8)
+
+    tokens, keys = torch.export.dims("tokens", "keys", min=2, max=100)
+    exported = torch.export.export(Causal(), inputs(3, 5), dynamic_shapes=({2: tokens}, {2: keys}, {2: keys})).module()
+    for given in (inputs(9, 6), inputs(4, 7)):
+        torch.testing.assert_close(exported(*given), stock(*given, is_causal=True).float())
+
+
+def test_numbers_may_be_tensors_and_other_ranks_come_out_contiguous():
+    q = uniform(3, 4, 8).transpose(0, 1)
+    out = scaled_dot_product_attention(q, q, q, dropout_p=torch.tensor(0.0), scale=torch.tensor(0.5))
+    assert out.is_contiguous()
+    assert same_bits(out, scaled_dot_product_attention(q, q, q, scale=0.5))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -93,6 +93,16 @@ def test_a_single_entry_keeps_a_tile_from_being_clear_or_hidden(any_path, odd_on
         check_attention(any_path, q, k, v, mask=entries)
 
 
+@pytest.mark.parametrize("kv_len", [1030, torch.tensor([1030, 515])], ids=["known", "on the device"])
+@pytest.mark.parametrize("mask_tokens", [1, 12])
+def test_labels_cover_the_very_edges_of_a_window(any_path, mask_tokens, kv_len):
+    """Only keys within reach are labelled. Here the window's edges cross from one word of labels to the next."""
+    q, k, v = make_inputs((3, 1, 64), 12, 1100, peaked=True)
+    for key in (511, 1024):
+        mask = (torch.arange(1100) == key).repeat(mask_tokens, 1)
+        check_attention(any_path, q, k, v, mask=mask, kv_len=kv_len, window_size=(510, 2))
+
+
 def test_nan_in_a_mask_reaches_only_its_row(any_path):
     mask = torch.zeros(2, 300)
     mask[1, 280] = math.nan

@@ -123,6 +123,12 @@ def test_long_work_is_cut_into_command_buffers_of_half_a_second_on_apple_gpus():
     assert command_buffers("apple", 8, (32, 8, 128), 1, 131072) == 1
 
 
+def test_labelling_a_huge_mask_is_cut_too():
+    mask = torch.empty(65536, 65536, dtype=torch.bool, device="meta")
+    with tuned("apple", cores=8):
+        assert plan((32, 8, 128), 65536, 65536, mask=mask).launches[0].command_buffers > 1
+
+
 def test_no_threadgroup_outlasts_a_command_buffer():
     with tuned("apple", cores=8):
         assert plan((32, 8, 128), 512, 2**24).splits == 28

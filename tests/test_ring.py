@@ -156,3 +156,31 @@ def test_compiled_steps_and_rollbacks_mix_with_eager_ones(device):
     compiled(sequence.cache.rollback)(2)
     for tokens in (1, 20):
         assert compiled(sequence.cache)(*sequence.new(tokens)).isnan().all()
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ({"softcap": -1.0}, "softcap is -1"),
+        ({"kv_start": -5}, "kv_start is -5"),
+        ({"kv_start": torch.ones(2)}, "integer"),
+    ],
+)
+def test_a_refused_compiled_call_leaves_the_ring_untouched(tokens, option, message):
+    torch.compiler.reset()
+    sequence = Sequence("cpu", 4, 4)
+    sequence.step(9)
+    before = [buffer.clone() for buffer in sequence.cache.buffers()]
+    with pytest.raises(Exception, match=message):
+        torch.compile(sequence.cache, backend="eager", fullgraph=True)(*sequence.new(tokens), **option)
+    assert all(same_bits(*pair) for pair in zip(sequence.cache.buffers(), before, strict=True))
+
+
+def test_one_exported_graph_takes_any_chunk():
+    sequence = Sequence("cpu", 8)
+    shapes = ({2: torch.export.Dim("tokens", max=100)},) * 3
+    step = torch.export.export(sequence.cache, make_inputs((3, 1, 64), 5, 5), dynamic_shapes=shapes).module()
+    for tokens in (3, 50, 1, 20):
+        q, k, v = sequence.new(tokens)
+        sequence.check(step(q, k, v), q)

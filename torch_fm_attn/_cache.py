@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from ._arguments import DTYPES, autocast_dtype, flag, integer, integer_at_least, require_tensors
 from ._attention import attention_op, op_arguments, run_op
 from ._counter import HostCopy
+from ._padding import padded, padded_size, trimmed
 from ._ring import LAST_POSITION, SPARE_SLOTS, Ring, counted_from
 from ._rules import depending_on
 
@@ -57,6 +58,7 @@ class KVCache(nn.Module):
         value_dim = head_dim if value_dim is None else value_dim
         for name, size in (("head_dim", head_dim), ("value_dim", value_dim)):
             torch.ops.fm_attn_internal.check_head_size(name, integer(name, size))
+        self.head_dim, self.value_dim = head_dim, value_dim
         self.capacity = None if capacity is None else integer_at_least("capacity", capacity, 1)
         self.sliding_window, self._ring = sliding_window, None
         if sliding_window is not None:
@@ -72,16 +74,17 @@ class KVCache(nn.Module):
         # Inference tensors could not be written outside inference mode.
         with torch.inference_mode(False):
             for name, dim in (("keys", head_dim), ("values", value_dim)):
-                self.register_buffer(name, torch.empty(*rows, slots, dim, dtype=dtype, device=device), persistent=False)
+                buffer = torch.empty(*rows, slots, padded_size(dim), dtype=dtype, device=device)
+                self.register_buffer(name, buffer, persistent=False)
             for name in ("length", "_oldest") if self._ring else ("length",):
                 self.register_buffer(name, torch.zeros((), dtype=torch.int32, device=device), persistent=False)
         self._host_length = HostCopy(self.length)
         self._host_oldest = HostCopy(self._oldest if self._ring else self.length)
 
     def extra_repr(self) -> str:
-        batch, kv_heads, _, head_dim = self.keys.shape
+        batch, kv_heads, _, _ = self.keys.shape
         window = f", sliding_window={self.sliding_window}" if self._ring else ""
-        return f"batch={batch}, kv_heads={kv_heads}, head_dim={head_dim}, capacity={self.capacity}{window}"
+        return f"batch={batch}, kv_heads={kv_heads}, head_dim={self.head_dim}, capacity={self.capacity}{window}"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         """Appends k and v, then attends q with `attend`'s options. A refused call leaves the cache unchanged."""
@@ -89,11 +92,7 @@ class KVCache(nn.Module):
         length = self._known_length()
         if length is not None:
             self._check_attention(q, length + tokens, options)
-        if (
-            self._ring
-            and self._ring.most_queries < queries <= tokens
-            and (length is None or length + tokens > self._ring.slots)
-        ):
+        if self._ring and queries <= tokens and self._ring.may_overwrite_own_keys(length, tokens, queries):
             result = self._append_and_attend_a_copy(self._ring, q, k, v, length, options)
         else:
             kv_len = (self.length if length is None else length) + tokens
@@ -197,9 +196,10 @@ class KVCache(nn.Module):
             raise ValueError("the cache's length is negative, as after too long a rollback in a graph: reset() it")
         return length
 
-    def _stored(self, tensor: Tensor) -> Tensor:
-        """Under autocast an input takes the storage's dtype, which autocast never changes."""
-        return tensor if autocast_dtype(tensor) is None else tensor.to(self.keys.dtype)
+    def _stored(self, name: str, rows: Tensor) -> Tensor:
+        """q, k or v in the storage's form. Under autocast that includes its dtype, which autocast never changes."""
+        rows = rows if autocast_dtype(rows) is None else rows.to(self.keys.dtype)
+        return padded(name, rows, self.value_dim if name == "v" else self.head_dim)
 
     def _write(self, k: Tensor, v: Tensor, length: int | None) -> None:
         """Puts k and v in the next slots, where they count for nothing until `_advance`."""
@@ -209,7 +209,9 @@ class KVCache(nn.Module):
             raise ValueError(f"the cache has counted {length} tokens, so {tokens} more would pass {LAST_POSITION}")
         grows = length is not None and length + tokens > self.keys.shape[2] and not self._ring
         keys, values = self._grown(length or 0, tokens) if grows else (self.keys, self.values)
-        k, v = (self._stored(rows.detach() if rows.requires_grad else rows) for rows in (k, v))
+        k, v = (
+            self._stored(name, rows.detach() if rows.requires_grad else rows) for name, rows in (("k", k), ("v", v))
+        )
         torch.ops.fm_attn.cache_append.default(k, v, keys, values, self.length, self._ring is not None)
         if grows:
             self.keys, self.values = keys, values
@@ -251,7 +253,11 @@ class KVCache(nn.Module):
             if self._ring and name in ("mask", "window_size") and value is not None:
                 raise ValueError(f"{name} is given, but a cache with a sliding_window takes none")
         taken = {name: value for name, value in options.items() if name != "return_lse"}
-        return {**taken, "causal": True, **({"window_size": (self._ring.window - 1, 0)} if self._ring else {})}
+        if taken.get("scale") is None:
+            taken["scale"] = self.head_dim**-0.5  # not the padded size's
+        if self._ring:
+            taken["window_size"] = (self._ring.window - 1, 0)
+        return taken | {"causal": True}
 
     def _arguments(self, q: Tensor, kv_len: int | Tensor, options: dict[str, Any]) -> tuple[Any, ...]:
         keys, values, options = self.keys, self.values, self._options(options)
@@ -261,7 +267,11 @@ class KVCache(nn.Module):
             covered = min(mask.shape[-1], keys.shape[2])
             keys, values, options["mask"] = keys[:, :, :covered], values[:, :, :covered], mask[..., :covered]
         check_kv_len = False  # an overfull cache gives NaN on every device
-        return (*op_arguments(self._stored(q), keys, values, kv_len=kv_len, **options), check_kv_len, bool(self._ring))
+        return (
+            *op_arguments(self._stored("q", q), keys, values, kv_len=kv_len, **options),
+            check_kv_len,
+            self._ring is not None,
+        )
 
     def _check_attention(self, q: Tensor, kv_len: int, options: dict[str, Any]) -> None:
         """Raises now what attending would raise after the write. The slots may still have to grow."""
@@ -270,7 +280,13 @@ class KVCache(nn.Module):
         torch.ops.fm_attn_internal.check_attention.default(*arguments[:5], None, *arguments[6:])
 
     def _attend(self, q: Tensor, kv_len: int | Tensor, options: dict[str, Any]) -> Any:
-        return run_op(attention_op, self._arguments(q, kv_len, options), options.get("return_lse", False))
+        return self._run(self._arguments(q, kv_len, options), options)
+
+    def _run(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        result = run_op(attention_op, arguments, options.get("return_lse", False))
+        if isinstance(result, Tensor):
+            return trimmed(result, self.value_dim)
+        return trimmed(result[0], self.value_dim), result[1]
 
     def _append_and_attend_a_copy(
         self, ring: Ring, q: Tensor, k: Tensor, v: Tensor, length: int | None, options: dict[str, Any]
@@ -279,13 +295,14 @@ class KVCache(nn.Module):
         past = ring.window - 1 if length is None else min(ring.window - 1, length)
         old_keys, old_values = (ring.last_in_order(buffer, self.length, past) for buffer in (self.keys, self.values))
         self._write(k, v, length)
-        keys, values = (torch.cat([old, self._stored(new)], dim=2) for old, new in ((old_keys, k), (old_values, v)))
+        keys = torch.cat([old_keys, self._stored("k", k)], dim=2)
+        values = torch.cat([old_values, self._stored("v", v)], dim=2)
         lengths: dict[str, Any] = {
             "kv_len": torch.where(self.length >= 0, keys.shape[2], -1),
             "kv_start": counted_from(self.length - past, options.get("kv_start")),
         }
-        arguments = op_arguments(self._stored(q), keys, values, **self._options(options) | lengths)
-        return run_op(attention_op, (*arguments, False), options.get("return_lse", False))
+        arguments = op_arguments(self._stored("q", q), keys, values, **self._options(options) | lengths)
+        return self._run((*arguments, False), options)
 
 
 def _tokens_of(name: str, rows: Tensor) -> int:

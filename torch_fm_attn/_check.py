@@ -49,6 +49,7 @@ class Report:
     passed: bool
     outcomes: list[Outcome]
     timings: list[Timing]
+    timing_failure: str | None
 
     def __str__(self) -> str:
         simulated = " (SIMULATED: no Apple hardware took part, and nothing is timed)" if self.simulated else ""
@@ -59,6 +60,8 @@ class Report:
             lines.append(f"{case:16}" + "".join(f"{_cell(outcome):>17}" for outcome in outcomes))
         for outcome in self.outcomes:
             lines += ["", f"{outcome.case}, {outcome.dtype}: {outcome.failure}"] if outcome.failure else []
+        if self.timing_failure:
+            lines += ["", f"timing beside stock SDPA: {self.timing_failure}"]
         if self.timings:
             lines += ["", f"float16, heads {'/'.join(map(str, _TIMED_HEADS))}"]
             lines += [f"{t.call:28} {t.ours_us:9.1f} us, stock SDPA {t.stock_us:9.1f} us" for t in self.timings]
@@ -125,8 +128,20 @@ def check(device: str) -> Report:
         outcomes.append(_outcome(case, dtype, device))
     passed = not any(outcome.failure for outcome in outcomes)
     _show_progress(len(calls), steps, "timing")
-    timings = [_timing(call, device) for call in _TIMED_CALLS] if passed and not is_simulated(device) else []
+    timings, timing_failure = [], None
+    try:
+        timings = [_timing(call, device) for call in _TIMED_CALLS] if passed and not is_simulated(device) else []
+    except RuntimeError as raised:
+        passed, timing_failure = False, str(raised)
     _show_progress(steps, steps, "")
     return Report(
-        device, device_name(device), is_simulated(device), _system(), torch.__version__, passed, outcomes, timings
+        device,
+        device_name(device),
+        is_simulated(device),
+        _system(),
+        torch.__version__,
+        passed,
+        outcomes,
+        timings,
+        timing_failure,
     )

@@ -1,6 +1,5 @@
 """Maps a stock `scaled_dot_product_attention` call onto `attention`."""
 
-import math
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ def scaled_dot_product_attention(
     not add up raises RuntimeError. A mask and `is_causal` combine.
     """
     require_tensors(query=query, key=key, value=value)
-    if optional_number("dropout_p", dropout_p) != 0:
+    if dropout_p != 0:
         raise NotImplementedError(f"dropout_p is {dropout_p}, but torch_fm_attn has no dropout")
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if tensor.dim() < (3 if flag("enable_gqa", enable_gqa) else 2):
@@ -34,13 +33,14 @@ def scaled_dot_product_attention(
                 f"{name} has shape {list(tensor.shape)}, but it must have at least {2 + enable_gqa} dimensions"
             )
     tokens, keys = query.shape[-2], key.shape[-2]
-    options: dict[str, Any] = {"scale": optional_number("scale", scale)}
+    options: dict[str, Any] = {"scale": float(scale) if isinstance(scale, Tensor) else optional_number("scale", scale)}
     top_left = flag("is_causal", is_causal)
     if is_causal_bias(attn_mask):
         lower_right = _is_lower_right(attn_mask, tokens, keys)
         options["causal"], top_left, attn_mask = lower_right, top_left or not lower_right, None
     if top_left:
-        options |= _top_left_causal(tokens, keys, options.get("causal", False))
+        # `attention` aligns the last query with the last key. Dropping keys, or looking ahead, aligns the first ones.
+        options |= {"kv_len": torch.sym_min(tokens, keys), "window_size": (-1, torch.sym_max(tokens - keys, 0))}
 
     rank = max(query.dim(), key.dim(), value.dim())
     mask = optional_tensor("attn_mask", attn_mask)
@@ -54,21 +54,17 @@ def scaled_dot_product_attention(
         out = _attend(q, k, v, mask, options)
     except (TypeError, ValueError) as refusal:
         raise RuntimeError(str(refusal)) from None
-    return out if rank >= 4 else out.view(out.shape[-rank:])
+    return out if rank == 4 else out.view(out.shape[-rank:]).contiguous()
 
 
 def _is_lower_right(bias: Any, tokens: int, keys: int) -> bool:
+    """As in stock, a square bias of any size means `is_causal`."""
+    if bias.variant.name != "LOWER_RIGHT" or bias.seq_len_q == bias.seq_len_kv:
+        return False
     if (bias.seq_len_q, bias.seq_len_kv) != (tokens, keys):
         sizes = f"{bias.seq_len_q} queries and {bias.seq_len_kv} keys"
         raise RuntimeError(f"attn_mask is a causal bias for {sizes}, but there are {tokens} and {keys}")
-    return bool(bias.variant.name == "LOWER_RIGHT")
-
-
-def _top_left_causal(tokens: int, keys: int, lower_right_too: bool) -> dict[str, Any]:
-    """`attention` aligns the last query with the last key. Dropping keys, or looking ahead, aligns the first ones."""
-    if tokens <= keys:
-        return {"causal": True, "kv_len": tokens}
-    return {} if lower_right_too else {"window_size": (-1, tokens - keys)}
+    return True
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:
@@ -97,7 +93,7 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tenso
     if heads == 0:  # nothing is read, but `attention` wants a key/value head
         k, v = (rows.new_empty(*batch, 1, *rows.shape[-2:]) for rows in (k, v))
         return q.expand(*batch, 0, -1, -1), k, v
-    kv_heads = key_heads if key_heads == value_heads else math.lcm(key_heads, value_heads)
+    kv_heads = key_heads if value_heads == key_heads or value_heads == 1 else value_heads if key_heads == 1 else heads
     return _with_heads(q, batch, heads), _with_heads(k, batch, kv_heads), _with_heads(v, batch, kv_heads)
 
 

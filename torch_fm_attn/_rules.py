@@ -21,9 +21,28 @@ def _require_rank(rank: int, **tensors: Tensor) -> None:
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but it must have {rank} dimensions")
 
 
+def _check_example(*arguments: object, **named_arguments: object) -> None:
+    """Runs the op's own checks on the sizes being traced, adding no guard.
+
+    A graph that raised only when run might already have written a cache.
+    """
+
+    def example(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return torch.empty([example(size) for size in value.shape], dtype=value.dtype, device="meta")
+        return value.node.hint if isinstance(value, (torch.SymInt, torch.SymFloat)) else value
+
+    given = (*arguments, *named_arguments.values())
+    numbers = [number for value in given for number in (value.shape if isinstance(value, Tensor) else [value])]
+    if all(number.node.has_hint() for number in numbers if isinstance(number, torch.SymInt)):
+        named = {name: example(value) for name, value in named_arguments.items()}
+        torch.ops.fm_attn_internal.check_attention(*map(example, arguments), **named)
+
+
 @torch.library.register_fake("fm_attn::attention")
 def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object) -> tuple[Tensor, Tensor, Tensor]:
     _require_one_device(q, k, v, *options, *named_options.values())
+    _check_example(q, k, v, *options, **named_options)
     _require_rank(4, q=q, k=k, v=v)
     batch, heads, tokens, _ = q.shape
     dim = v.shape[3]

@@ -8,6 +8,9 @@
 namespace fm {
 namespace {
 
+// Each threadgroup reads all the starts, so the time for that grows with the square of their number.
+constexpr int64_t kMaxSequences = 1 << 16;
+
 // The starts of packed sequences, and the names of what bounds them.
 struct Starts {
   Argument starts;
@@ -62,8 +65,8 @@ AttentionCall checked_varlen(const at::Tensor& q, const at::Tensor& k, const at:
   TORCH_CHECK_TYPE(cu_seqlens_k, "cu_seqlens_k is None, but it must be a tensor");
   TORCH_CHECK_VALUE(!(kv_len && kv_len_tensor), "kv_len and kv_len_tensor are both given, but only one may be");
   const int64_t entries = cu_seqlens_q.numel(), sequences = entries - 1;
-  TORCH_CHECK_VALUE(0 <= sequences && sequences <= kMaxTokens, "cu_seqlens_q has ", entries,
-                    " entries, but it must have one more than there are sequences, and at most ", kMaxTokens + 1);
+  TORCH_CHECK_VALUE(0 <= sequences && sequences <= kMaxSequences, "cu_seqlens_q has ", entries,
+                    " entries, but it must have one more than there are sequences, and at most ", kMaxSequences + 1);
 
   check_length("max_seqlen_q", max_seqlen_q, {});
   check_length("max_seqlen_k", max_seqlen_k, {});

@@ -11,6 +11,9 @@ namespace {
 // A mask over fewer keys than this is read in less time than a launch to label it takes.
 constexpr int kFewestLabelledKeys = 256;
 
+// The cost of reading a mask's entry, or a sequence's start, as so many multiply-adds.
+constexpr double kProductsPerEntry = 64;
+
 // How the work falls into threadgroups, before the keys are split.
 struct Tiles {
   int across;    // key/value heads and slabs
@@ -52,9 +55,8 @@ int choose_splits(const AttentionProblem& problem, const ChosenKernel& kernel, T
 }
 
 // Work of an eighth of the limit already ends its command buffer, so that a run of such calls does not add up.
-std::optional<Grid> command_buffer_for(const Launch& launch, int keys, const Target& target) {
-  const Grid grid = launch.grid;
-  const double fitting = target.profile.products_per_core * target.cores / products_of(launch.variant.library, keys);
+std::optional<Grid> command_buffer_for(Grid grid, double products_each, const Target& target) {
+  const double fitting = target.profile.products_per_core * target.cores / products_each;
   if (8 * double(grid.x) * double(grid.y) * double(grid.z) <= fitting) return std::nullopt;
   const int64_t count = int64_t(fitting);
   return Grid{std::clamp<int64_t>(count, 1, grid.x), std::clamp<int64_t>(count / grid.x, 1, grid.y),
@@ -110,8 +112,17 @@ int64_t reserve_scratch(Plan& plan, int64_t bytes) {
   return offset;
 }
 
+Span reachable_from_first_token(const AttentionParams& params) {
+  const Span lengths =
+      params.kv_len.words ? Span{0, params.key_limit} : Span{params.kv_len.offset, params.kv_len.offset};
+  // One row of the mask may serve all tokens, and then it reaches as far as the last one does.
+  const int last_token = params.mask.token ? 0 : params.tokens - 1;
+  return {lengths.begin - params.tokens - params.reach.back,
+          lengths.end - params.tokens + last_token + params.reach.ahead + 1};
+}
+
 // Gives the launch that labels the mask's tiles for `attend`. What the mask broadcasts over shares its labels.
-Launch label_mask(Plan& plan, Launch& attend, const AttentionProblem& problem) {
+Launch label_mask(Plan& plan, Launch& attend, const AttentionProblem& problem, const Target& target) {
   auto& params = std::get<AttentionParams>(attend.params);
   const Strides& mask = params.mask;
   const Library library = label_library(attend.variant.library);
@@ -126,8 +137,10 @@ Launch label_mask(Plan& plan, Launch& attend, const AttentionProblem& problem) {
 
   Variant variant{library};
   variant.constant(FM_CONSTANT_MASK) = problem.features.mask;
+  const Grid grid{params.label_pairs, row_tiles, batch * kv_heads};
+  const int tile_rows = attend.variant.library.rows;
   return {variant,
-          {params.label_pairs, row_tiles, batch * kv_heads},
+          grid,
           LabelParams{.mask = mask,
                       .labels = params.labels,
                       .kv_heads = kv_heads,
@@ -135,8 +148,10 @@ Launch label_mask(Plan& plan, Launch& attend, const AttentionProblem& problem) {
                       .tokens = mask.token ? params.tokens : 1,
                       .keys = problem.stored_keys,
                       .group_size = group_size(problem),
-                      .tile_rows = attend.variant.library.rows},
-          {{FM_SLOT_MASK_TO_LABEL, Operand::mask}, {FM_SLOT_NEW_LABELS, Operand::scratch, offset}}};
+                      .tile_rows = tile_rows,
+                      .reachable = reachable_from_first_token(params)},
+          {{FM_SLOT_MASK_TO_LABEL, Operand::mask}, {FM_SLOT_NEW_LABELS, Operand::scratch, offset}},
+          command_buffer_for(grid, kProductsPerEntry * kTilesPerLabel * library.keys * tile_rows, target)};
 }
 
 // Sends the results of `attend` to scratch memory, and gives the launch that merges the splits from there.
@@ -191,11 +206,13 @@ Plan plan_attention(const AttentionProblem& problem, const Target& target) {
                 {tiles.across, int64_t(tiles.rows) * plan.splits, problem.batch},
                 params,
                 attention_bindings(problem)};
-  attend.command_buffer = command_buffer_for(attend, ceil_div(std::max(tiles.keys, 1), plan.splits), target);
+  const double products = products_of(kernel.library, ceil_div(std::max(tiles.keys, 1), plan.splits));
+  attend.command_buffer =
+      command_buffer_for(attend.grid, products + kProductsPerEntry * params.packing.sequences, target);
 
   const bool labels = problem.features.mask && params.mask.column != 0 && tiles.keys >= kFewestLabelledKeys;
   const bool merges = plan.splits > 1 && !problem.returns_splits;
-  if (labels) plan.launches.push_back(label_mask(plan, attend, problem));
+  if (labels) plan.launches.push_back(label_mask(plan, attend, problem, target));
   const std::optional<Launch> merge =
       merges ? std::optional(merge_through_scratch(plan, attend, problem)) : std::nullopt;
   plan.launches.push_back(attend);

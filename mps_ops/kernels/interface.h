@@ -153,6 +153,7 @@ struct LabelParams {
   int keys;
   int group_size;
   int tile_rows;
+  Span reachable;  // holds every key that token 0 can see, at any valid length
 };
 
 struct ReduceParams {
@@ -190,7 +191,7 @@ static_assert(sizeof(Strides) == 4 * 8, "Strides is padded");
 static_assert(sizeof(LengthSource) == 8 + 2 * 4, "LengthSource is padded");
 static_assert(sizeof(Packing) == 2 * 16 + 4 * 4, "Packing is padded");
 static_assert(sizeof(AttentionParams) == 16 + 8 * 32 + 2 * 16 + 48 + 14 * 4, "AttentionParams is padded");
-static_assert(sizeof(LabelParams) == 16 + 2 * 32 + 6 * 4, "LabelParams is padded");
+static_assert(sizeof(LabelParams) == 16 + 2 * 32 + 8 * 4, "LabelParams is padded");
 static_assert(sizeof(ReduceParams) == 16 + 32 + 6 * 4, "ReduceParams is padded");
 static_assert(sizeof(AppendParams) == 16 + 4 * 32 + 16 + 4 * 4, "AppendParams is padded");
 

@@ -30,11 +30,13 @@ FM_FUNC uint bits_of_any_lane(uint bits) {
   const int batch = group.z / params.kv_heads;
   const int kv_head = group.z - batch * params.kv_heads;
   const int first_row = group.y * params.tile_rows;
-  const Span tokens = Span{first_row / params.group_size,
-                           min(ceil_div(first_row + params.tile_rows, int(params.group_size)), params.tokens)};
   const int own_key = int(simdgroup * uint(kSimdWidth) + lane);
   const int first_key = group.x * kTilesPerLabel * kTileKeys;
   const int keys = min(params.keys - first_key, kTilesPerLabel * kTileKeys);
+  // A token that can reach none of these keys has no say, and its part of the mask is not read.
+  const Span reaching = Span{first_key - params.reachable.end + 1, first_key + keys - params.reachable.begin};
+  const int end_token = ceil_div(first_row + params.tile_rows, int(params.group_size));
+  const Span tokens = overlap(reaching, Span{first_row / params.group_size, min(end_token, int(params.tokens))});
 
   uint shown = 0;
   uint mixed = 0;
