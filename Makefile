@@ -1,5 +1,5 @@
 # Keep to what macOS ships: make 3.81 and a POSIX shell.
-.PHONY: demo test lint format benchmarks apple-link
+.PHONY: demo test test-long lint format benchmarks apple-link
 
 BIN := .venv/bin
 PYTHON_RUN := PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$(CURDIR)"
@@ -28,12 +28,18 @@ test: export FM_ATTN_WERROR := 1
 endif
 ifeq ($(shell uname -sm),Linux x86_64)
 test: lint apple-link
-	$(PYTHON_RUN) python $(PYTEST) -m "not mps"
-	$(PYTHON_RUN) tests/simulate $(PYTEST) -m mps
+	$(PYTHON_RUN) python $(PYTEST) -m "not mps and not long"
+	$(PYTHON_RUN) tests/simulate $(PYTEST) -m "mps and not long"
 else
 test: lint
-	$(PYTHON_RUN) python $(PYTEST)
+	$(PYTHON_RUN) python $(PYTEST) -m "not long"
 endif
+
+# What would take `make test` past 15 minutes on two cores.
+test-long: .venv/test-installed
+	$(PYTHON_RUN) python $(PYTEST) -m long
+	$(PYTHON_RUN) python tests/draws.py --device cpu --draws 5000 --processes 2
+	$(PYTHON_RUN) python tests/architectures.py
 
 # Compiles and links for macOS. `make apple-link THOROUGH=1` tries every compiler with every PyTorch, and optimises.
 ifeq ($(shell uname -s),Linux)

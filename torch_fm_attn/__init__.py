@@ -1,6 +1,7 @@
 """Flash attention for PyTorch on Apple GPUs. It also runs on NVIDIA GPUs and on the CPU."""
 
 from . import _rules, ops, reference  # noqa: F401
+from ._activate import activate, deactivate
 from ._attention import attention
 from ._cache import KVCache
 from ._drop_in import scaled_dot_product_attention
@@ -12,7 +13,9 @@ __all__ = [
     "KVCache",
     "Launch",
     "Plan",
+    "activate",
     "attention",
+    "deactivate",
     "explain",
     "merge_attention",
     "ops",

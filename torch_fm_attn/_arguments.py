@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+MAX_HEAD_SIZE = 576
+MAX_TOKENS = 1 << 24
 
 
 def require_tensors(**arguments: object) -> None:

@@ -3,14 +3,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._arguments import DTYPES, autocast_dtype, flag, integer, integer_at_least, require_tensors
+from ._arguments import DTYPES, MAX_TOKENS, autocast_dtype, flag, integer, integer_at_least, require_tensors
 from ._attention import attention_op, op_arguments, run_op
 from ._counter import HostCopy
 from ._padding import padded, padded_size, trimmed
 from ._ring import LAST_POSITION, SPARE_SLOTS, Ring, counted_from
 from ._rules import depending_on
 
-_MAX_TOKENS = 1 << 24
 _BROKEN_LENGTH = -(1 << 30)  # later appends leave it negative, so that the output stays NaN
 _FIRST_CAPACITY = 256  # of a growing cache
 _GROWING_IN_GRAPH = "a growing KVCache cannot be compiled, exported or captured: give it a capacity"
@@ -66,8 +65,8 @@ class KVCache(nn.Module):
             self.capacity = integer_at_least("capacity", self.capacity or window + SPARE_SLOTS, window)
             self._ring = Ring(window, self.capacity)
         slots = self.capacity or _FIRST_CAPACITY
-        if slots > _MAX_TOKENS:
-            raise ValueError(f"capacity is {slots}, but it must be at most {_MAX_TOKENS}")
+        if slots > MAX_TOKENS:
+            raise ValueError(f"capacity is {slots}, but it must be at most {MAX_TOKENS}")
         dtype = dtype or torch.get_default_dtype()
         if dtype not in DTYPES:
             raise TypeError(f"dtype is {dtype}, but it must be float32, float16 or bfloat16")
@@ -217,10 +216,11 @@ class KVCache(nn.Module):
             self.keys, self.values = keys, values
 
     def _grown(self, length: int, tokens: int) -> list[Tensor]:
-        limit = self.capacity or _MAX_TOKENS
+        limit = self.capacity or MAX_TOKENS
         if length + tokens > limit:
             raise ValueError(f"the cache holds {length} tokens, so {tokens} more would pass its capacity of {limit}")
-        slots = min(max(length + tokens, 2 * self.keys.shape[2]), limit)
+        # An eighth to spare keeps the copying per token small, where doubling would waste gigabytes.
+        slots = min(length + tokens + (length + tokens) // 8 + _FIRST_CAPACITY, limit)
         with torch.inference_mode(False):
             grown = [old.new_empty(*old.shape[:2], slots, old.shape[3]) for old in (self.keys, self.values)]
         for new, old in zip(grown, (self.keys, self.values), strict=True):
@@ -288,12 +288,21 @@ class KVCache(nn.Module):
             return trimmed(result, self.value_dim)
         return trimmed(result[0], self.value_dim), result[1]
 
+    def _slots(self, count: int) -> tuple[Tensor, Tensor]:
+        """Views of the first slots, without their padding."""
+        return self.keys[:, :, :count, : self.head_dim], self.values[:, :, :count, : self.value_dim]
+
+    def _last_in_order(self, count: int) -> tuple[Tensor, Tensor]:
+        """Copies of a ring's last positions. Those before position 0 hold anything."""
+        slots = (self.length - count + torch.arange(count, device=self.length.device)) % self.keys.shape[2]
+        return self.keys.index_select(2, slots), self.values.index_select(2, slots)
+
     def _append_and_attend_a_copy(
         self, ring: Ring, q: Tensor, k: Tensor, v: Tensor, length: int | None, options: dict[str, Any]
     ) -> Any:
         """For a chunk so long that writing it overwrites keys that its first queries see."""
         past = ring.window - 1 if length is None else min(ring.window - 1, length)
-        old_keys, old_values = (ring.last_in_order(buffer, self.length, past) for buffer in (self.keys, self.values))
+        old_keys, old_values = self._last_in_order(past)
         self._write(k, v, length)
         keys = torch.cat([old_keys, self._stored("k", k)], dim=2)
         values = torch.cat([old_values, self._stored("v", v)], dim=2)

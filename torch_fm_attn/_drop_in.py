@@ -39,8 +39,7 @@ def scaled_dot_product_attention(
         lower_right = _is_lower_right(attn_mask, tokens, keys)
         options["causal"], top_left, attn_mask = lower_right, top_left or not lower_right, None
     if top_left:
-        # `attention` aligns the last query with the last key. Dropping keys, or looking ahead, aligns the first ones.
-        options |= {"kv_len": torch.sym_min(tokens, keys), "window_size": (-1, torch.sym_max(tokens - keys, 0))}
+        options |= top_left_causal(tokens, keys)
 
     rank = max(query.dim(), key.dim(), value.dim())
     mask = optional_tensor("attn_mask", attn_mask)
@@ -55,6 +54,11 @@ def scaled_dot_product_attention(
     except (TypeError, ValueError) as refusal:
         raise RuntimeError(str(refusal)) from None
     return out if rank == 4 else out.view(out.shape[-rank:]).contiguous()
+
+
+def top_left_causal(tokens: int, keys: int) -> dict[str, Any]:
+    """`attention` aligns the last query with the last key. Dropping keys, or looking ahead, aligns the first ones."""
+    return {"kv_len": torch.sym_min(tokens, keys), "window_size": (-1, torch.sym_max(tokens - keys, 0))}
 
 
 def _is_lower_right(bias: Any, tokens: int, keys: int) -> bool:

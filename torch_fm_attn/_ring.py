@@ -33,10 +33,6 @@ class Ring:
         first_seen = position - self.window + 1
         return ((first_seen >= oldest) | (oldest <= 0)) & ((first_seen >= length - self.slots) | (length <= self.slots))
 
-    def last_in_order(self, buffer: Tensor, length: Tensor, count: int) -> Tensor:
-        """A copy of the last `count` positions. Those before position 0 hold anything."""
-        return buffer.index_select(2, (length - count + torch.arange(count, device=length.device)) % self.slots)
-
 
 def counted_from(origin: Tensor, kv_start: int | Tensor | None) -> Tensor:
     """`kv_start` for keys that begin at position `origin`. A negative one stays invalid."""

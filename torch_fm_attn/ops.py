@@ -4,6 +4,8 @@ Caches are [Hkv, max_seq, D]. `scale` defaults to 1 / sqrt(D). A position or len
 the caches' device, which is never read back from a GPU. Given `out=`, a function allocates nothing.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -27,6 +29,11 @@ def _require_rank(name: str, tensor: Tensor, *layout: str) -> None:
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but it must have the {dimensions}")
 
 
+def _call(op: Any, *arguments: object) -> None:
+    """Autograd has no rule for an op that writes in place, and torch.export none for `no_grad` around one."""
+    op(*(given.detach() if isinstance(given, Tensor) and given.requires_grad else given for given in arguments))
+
+
 def decode_plan(seq_len: int, n_head_kv: int, target_workgroups: int = 0) -> tuple[int, int]:
     """Gives (n_splits, split_len) for about `target_workgroups` workgroups in all (0 selects 32), none empty."""
     seq_len = integer_at_least("seq_len", seq_len, 1)
@@ -46,8 +53,7 @@ def decode_scratch_floats(n_head: int, head_dim: int, n_splits: int) -> tuple[in
 def kv_append(k_new: Tensor, v_new: Tensor, k_cache: Tensor, v_cache: Tensor, pos0: int | Tensor) -> None:
     """Writes row t of k_new and v_new [n, Hkv, D] to slot (pos0 + t) % max_seq. If n > max_seq the latest rows win."""
     require_tensors(k_new=k_new, v_new=v_new, k_cache=k_cache, v_cache=v_cache)
-    with torch.no_grad():
-        torch.ops.fm_attn.kv_append.default(k_new, v_new, k_cache, v_cache, *int_or_tensor("pos0", pos0))
+    _call(torch.ops.fm_attn.kv_append.default, k_new, v_new, k_cache, v_cache, *int_or_tensor("pos0", pos0))
 
 
 def flash_decode(
@@ -80,10 +86,16 @@ def flash_decode(
     elif not (isinstance(out, (tuple, list)) and len(out) == 3 and all(isinstance(part, Tensor) for part in out)):
         raise TypeError(f"out is a {type(out).__name__}, but it must be the three tensors (m, l, acc)")
     length = int_or_tensor("seq_len", seq_len)
-    with torch.no_grad():
-        torch.ops.fm_attn.flash_decode.default(
-            q, k_cache, v_cache, *out, *plan, *length, optional_number("scale", scale)
-        )
+    _call(
+        torch.ops.fm_attn.flash_decode.default,
+        q,
+        k_cache,
+        v_cache,
+        *out,
+        *plan,
+        *length,
+        optional_number("scale", scale),
+    )
     peaks, sums, acc = (depending_on(state, q, k_cache, v_cache) for state in out)
     return peaks, sums, acc
 
@@ -95,8 +107,7 @@ def flash_decode_reduce(m: Tensor, l: Tensor, acc: Tensor, *, out: Tensor | None
     if out is None:
         out = acc.new_empty((acc.shape[0], acc.shape[2]), dtype=torch.float32)
     require_tensors(out=out)
-    with torch.no_grad():
-        torch.ops.fm_attn.flash_decode_reduce.default(m, l, acc, out)
+    _call(torch.ops.fm_attn.flash_decode_reduce.default, m, l, acc, out)
     return depending_on(out, m, l, acc)
 
 
@@ -120,6 +131,5 @@ def flash_prefill(
         out = q.new_empty((q.shape[0], q.shape[1], v_cache.shape[2]))
     require_tensors(out=out)
     position = int_or_tensor("pos0", pos0)
-    with torch.no_grad():
-        torch.ops.fm_attn.flash_prefill.default(q, k_cache, v_cache, out, *position, optional_number("scale", scale))
+    _call(torch.ops.fm_attn.flash_prefill.default, q, k_cache, v_cache, out, *position, optional_number("scale", scale))
     return depending_on(out, q, k_cache, v_cache)

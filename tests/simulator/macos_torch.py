@@ -1,5 +1,7 @@
 """What a macOS build of PyTorch has beyond the hooks in device/: some bindings, and a way into stock attention."""
 
+import warnings
+
 import torch
 
 from . import stand_in
@@ -11,8 +13,17 @@ def add_to_torch() -> None:
     torch._C._has_mps = True
     torch._C._mps_get_name = lambda: stand_in.library().simulator_gpu_name().decode()
     torch._C._mps_get_core_count = lambda: stand_in.library().simulator_gpu_cores()
-    for key in ("MPS", "AutogradMPS"):
-        _library.impl("scaled_dot_product_attention", _unfused_attention, key)
+    stock = torch.library.get_kernel("aten::scaled_dot_product_attention", "CPU")
+
+    def attention(keyset, query, *arguments, **options):
+        if query.is_mps:
+            return _unfused_attention(query, *arguments, **options)
+        return stock.call_boxed(keyset, query, *arguments, **options)
+
+    # At the same key as on a Mac, so that an override there takes effect.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        _library.impl("scaled_dot_product_attention", attention, "CompositeImplicitAutograd", with_keyset=True)
 
 
 def _unfused_attention(

@@ -1,0 +1,125 @@
+"""A whole model's tokens per second and peak memory: stock transformers beside `hf.enable` and `hf.Cache`."""
+
+import argparse
+import itertools
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from torch_fm_attn import hf
+from torch_fm_attn._timing import best_device, device_name, is_simulated, seconds
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HALF_OF_LLAMA_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 65536,
+}
+CONTEXTS = {"cpu": [(1, 128), (1, 4096)], "mps": [(1, 128), (1, 4096)], "cuda": [(1, 128), (4, 32768)]}  # (B, tokens)
+CHUNK = 4096  # of a prompt, so that activations do not set the peak
+STEPS = 40
+ROUNDS = 8
+
+
+def load(device: str) -> tuple[Any, str]:
+    if device != "cuda":
+        dtype = torch.float32 if device == "cpu" else torch.float16
+        return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype).to(
+            device
+        ), f"SmolLM2-135M, {dtype}"
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.LlamaConfig(**HALF_OF_LLAMA_8B), dtype=torch.bfloat16
+        )
+    return model.eval(), "16 layers of Llama 8B with random weights, torch.bfloat16"
+
+
+class Side:
+    """One way to run the model, with its own cache."""
+
+    def __init__(self, model: Any, attention: str) -> None:
+        self.model, self.attention = model, attention
+
+    def select(self) -> None:
+        self.model.set_attn_implementation(self.attention)
+
+    def prefill(self, prompt: torch.Tensor) -> None:
+        self.select()
+        config = self.model.config
+        self.cache = hf.Cache(config) if self.attention == "fm_attn" else transformers.DynamicCache(config=config)
+        for chunk in prompt.split(CHUNK, dim=1):
+            self.step(chunk)
+
+    def step(self, tokens: torch.Tensor) -> None:
+        self.logits = self.model(tokens, past_key_values=self.cache, logits_to_keep=1).logits
+
+
+def peak_bytes(device: str, run: Callable[[], None]) -> float:
+    """Beyond what was allocated before, and so without the weights. PyTorch keeps no peak for mps."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+    if device == "mps":
+        return torch.nan
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run()
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
+
+
+def compare(model: Any, device: str, batch: int, context: int) -> None:
+    prompt = torch.randint(model.config.vocab_size, (batch, context), device=device)
+    token = prompt[:, :1]
+
+    def whole_run(attention: str) -> None:
+        side = Side(model, attention)
+        side.prefill(prompt)
+        side.step(token)
+
+    sides = [Side(model, "sdpa"), Side(model, "fm_attn")]
+    peaks = [peak_bytes(device, partial(whole_run, side.attention)) for side in sides]  # which also warms up
+    repeats = 5 if context < CHUNK else 1
+    prefills = [
+        statistics.median(seconds(device, partial(side.prefill, prompt), 1) for _ in range(repeats)) for side in sides
+    ]
+    steps: list[list[float]] = [[], []]
+    for _, (side, times) in itertools.product(range(ROUNDS), zip(sides, steps, strict=True)):
+        side.select()
+        times.append(seconds(device, partial(side.step, token), STEPS // ROUNDS))
+
+    stock, ours = (side.logits.float() for side in sides)
+    error = ((ours - stock).norm() / stock.norm()).item()
+    if not error <= max(16 * torch.finfo(model.dtype).eps, 1e-3):
+        raise AssertionError(f"the logits differ by {error:.1e} of their norm")
+    print(f"\nB={batch}, {context} tokens; the logits differ by {error:.1e} of their norm")
+    for name, prefill, times, peak in zip(("stock", "ours"), prefills, steps, peaks, strict=True):
+        decoded = batch / statistics.median(times)
+        speeds = f"prefill {batch * context / prefill:8.0f} tokens/s, decode {decoded:6.1f} tokens/s"
+        print(f"  {name:5} {speeds}, peak {peak / 1e6:8.1f} MB beyond the weights", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.model", description=__doc__)
+    parser.add_argument("--device", choices=list(CONTEXTS), default=best_device())
+    device = parser.parse_args().device
+    if is_simulated(device):
+        parser.error("the mps device is simulated here, so its times would mean nothing")
+    torch.manual_seed(0)
+    model, description = load(device)
+    print(f"{device_name(device)}, torch {torch.__version__}, transformers {transformers.__version__}: {description}")
+    with torch.inference_mode():
+        for batch, context in CONTEXTS[device]:
+            compare(model, device, batch, context)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""Pretrained models give the same results as with stock attention. The first run downloads them."""
+
+import torch
+import transformers
+from support import SIMULATED
+from tiny_models import generated_logits
+
+from torch_fm_attn import hf
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def calls_of_ours(run):
+    with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        result = run()
+    return result, [event.name for event in profile.events()].count("fm_attn::attention")
+
+
+def test_smollm2(device):
+    simulated = device == "mps" and SIMULATED
+    text = "The capital of France is" if simulated else "Attention lets each token look back at earlier ones. " * 15
+    inputs = {"input_ids": transformers.AutoTokenizer.from_pretrained(SMOLLM2)(text, return_tensors="pt").input_ids}
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32, attn_implementation="eager")
+    with torch.no_grad():
+        expected = model(**inputs).logits, generated_logits(model, inputs, 3)
+    hf.enable(model.to(device))
+    prefilled, calls = calls_of_ours(lambda: model(inputs["input_ids"].to(device)).logits.cpu())
+    generated = generated_logits(model, inputs, 3, past_key_values=hf.Cache(model.config))
+    assert calls >= model.config.num_hidden_layers
+    torch.testing.assert_close((prefilled, generated), expected, rtol=0, atol=1e-3)
+
+
+def test_minilm_on_a_padded_batch():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    texts = ["A short one.", "A sentence that is a good deal longer, so that the other is padded."]
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
+    stock, ours = (
+        transformers.AutoModel.from_pretrained(name, attn_implementation=kind) for kind in ("sdpa", "fm_attn")
+    )
+    embedded, calls = calls_of_ours(lambda: ours(**inputs).last_hidden_state)
+    assert calls >= ours.config.num_hidden_layers
+    torch.testing.assert_close(embedded, stock(**inputs).last_hidden_state, rtol=0, atol=1e-4)
+
+
+def test_whisper_transcribes_alike():
+    name = "openai/whisper-tiny"
+    seconds = torch.arange(32000) / 16000
+    sound = (torch.sin(900 * seconds**2) * torch.sin(20 * seconds)).numpy()
+    extract = transformers.WhisperFeatureExtractor.from_pretrained(name)
+    inputs = dict(extract(sound, sampling_rate=16000, return_tensors="pt"))
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(name)
+    expected = generated_logits(model, inputs, 4, language="en")
+    logits, calls = calls_of_ours(lambda: generated_logits(hf.enable(model), inputs, 4, language="en"))
+    assert calls >= model.config.encoder_layers + 2 * model.config.decoder_layers
+    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-3)

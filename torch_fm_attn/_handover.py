@@ -1,0 +1,73 @@
+"""When `activate()` leaves a call to stock SDPA."""
+
+import functools
+import platform
+import re
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ._arguments import DTYPES, MAX_HEAD_SIZE, MAX_TOKENS
+
+_OWN_TENSOR_TYPES = {"Tensor", "Parameter", "FakeTensor", "FunctionalTensor"}  # the last two are the compiler's
+_STOCK_DECODE_TOKENS = 8  # up to this many, stock's Metal kernels use no matrices
+_STOCK_MATRIX_HEAD_SIZES = (64, 96, 128, 256)
+
+
+def why_unsupported(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float) -> str | None:
+    """For a call that stock may be able to serve. One that does not add up is left for the drop-in to refuse."""
+    tensors = (q, k, v) if mask is None else (q, k, v, mask)
+    if q.device.type not in ("mps", "cuda", "cpu") or (q.is_cuda and not _has_recent_card(q.device)):
+        return f"the device is {q.device}"
+    if q.dtype not in DTYPES:
+        return f"the dtype is {q.dtype}"
+    if dropout_p != 0:
+        return "it has dropout"
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return "it needs a gradient"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "it is under a transform such as jvp"
+    if any(tensor.is_nested or type(tensor).__name__ not in _OWN_TENSOR_TYPES for tensor in tensors):
+        return "a tensor is nested or of a subclass"
+    for rows in (q, v):
+        if rows.dim() >= 2 and not (1 <= rows.shape[-1] <= MAX_HEAD_SIZE and rows.shape[-2] <= MAX_TOKENS):
+            return f"a head size is outside 1 to {MAX_HEAD_SIZE}, or there are more than {MAX_TOKENS} tokens"
+    return None
+
+
+def why_slower(q: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
+    """Only Metal 4's tensor operations reach the matrix units of an M5, at about four times our tiles' rate."""
+    if not q.is_mps or q.dtype == torch.float32 or mask is not None or not _stock_has_matrix_units():
+        return None
+    is_plain_prefill = (
+        q.dim() >= 2
+        and q.shape[-2] > _STOCK_DECODE_TOKENS
+        and q.shape[-1] == v.shape[-1]
+        and q.shape[-1] in _STOCK_MATRIX_HEAD_SIZES
+    )
+    return "stock runs plain 16-bit prefill on this GPU's matrix units" if is_plain_prefill else None
+
+
+@functools.cache
+def _has_recent_card(device: torch.device) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@functools.cache
+def _stock_has_matrix_units() -> bool:
+    return uses_matrix_units(torch.backends.mps.get_name(), platform.mac_ver()[0], torch.__version__)
+
+
+def uses_matrix_units(chip: str, macos: str, torch_version: str) -> bool:
+    """Whether stock SDPA does."""
+
+    def numbers(text: str) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", text)))
+
+    return (
+        chip.startswith("Apple M")
+        and numbers(chip) >= (5,)
+        and numbers(macos) >= (26, 2)
+        and numbers(torch_version) >= (2, 16)
+    )

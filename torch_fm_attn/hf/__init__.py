@@ -1,0 +1,34 @@
+"""Attention for transformers models. Importing this registers `attn_implementation="fm_attn"`."""
+
+from typing import TypeVar
+
+from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from ._attend import attend
+from ._cache import Cache
+from ._masks import describe_mask
+from ._support import NAME, check_models_as_they_load, require_supported
+
+__all__ = ["Cache", "enable"]
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def enable(model: Model) -> Model:
+    """Switches a loaded model's attention to this package, and returns the model. One that is refused is unchanged."""
+    if not isinstance(model, nn.Module) or not hasattr(model, "set_attn_implementation"):
+        raise TypeError(f"model is a {type(model).__name__}, but it must be a transformers model")
+    parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    for part in parts:
+        require_supported(part)
+    # Some models, T5 among them, give their parts copies of the config that the outer switch does not reach.
+    for part in parts:
+        part.set_attn_implementation(NAME)
+    return model
+
+
+# With no mask function of the same name, transformers would silently pass no mask at all.
+AttentionInterface.register(NAME, attend)
+AttentionMaskInterface.register(NAME, describe_mask)
+check_models_as_they_load()

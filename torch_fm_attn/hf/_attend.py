@@ -1,0 +1,78 @@
+"""The function that transformers calls for each attention layer."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._arguments import autocast
+from .._attention import attention_op, op_arguments
+from .._drop_in import top_left_causal
+from ._masks import Mask
+from ._support import NAME
+
+# Models hand these on to their attention, where eager attention ignores them too. What the first two lines describe is
+# already in the mask.
+_WITHOUT_EFFECT = frozenset(
+    """
+    sliding_window position_ids cache_position
+    cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k seq_idx
+    use_cache return_dict output_hidden_states output_router_logits num_items_in_batch logits_to_keep labels
+    shift_labels token_type_ids position_embeddings deterministic
+    """.split()  # noqa: SIM905
+)
+
+
+def _name_of(module: nn.Module) -> str:
+    return type(module).__name__
+
+
+def _mask_options(
+    module: nn.Module, mask: Mask | Tensor | None, causal: bool | None, q: Tensor, k: Tensor
+) -> dict[str, Any]:
+    if isinstance(mask, Mask):
+        if mask.keys is not None and mask.keys != k.shape[2]:
+            raise ValueError(
+                f"{_name_of(module)} has {k.shape[2]} keys and a mask for {mask.keys}, so it cannot use {NAME}"
+            )
+        return mask.options
+    if mask is None:
+        is_causal = getattr(module, "is_causal", True) if causal is None else causal
+        return top_left_causal(q.shape[2], k.shape[2]) if is_causal and q.shape[2] > 1 else {}
+    if not isinstance(mask, Tensor) or mask.dim() != 4:
+        raise ValueError(f"{_name_of(module)} passes a mask that is no 4-D tensor, so it cannot use {NAME}")
+    return {"mask": mask}
+
+
+def _with_bias(mask: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    if bias is not None:
+        mask = bias if mask is None else bias.where(mask, -math.inf) if mask.dtype == torch.bool else bias + mask
+    return mask if mask is None or mask.dtype in (torch.bool, dtype) else mask.float()
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Mask | Tensor | None,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    for name, given in keywords.items():
+        if name not in _WITHOUT_EFFECT and given is not None and (not isinstance(given, (int, float)) or given):
+            shown = "" if isinstance(given, Tensor) else f"={given!r}"
+            raise ValueError(f"{_name_of(module)} passes {name}{shown} to its attention, which {NAME} does not support")
+
+    q, k, v = autocast(query), autocast(key), autocast(value)
+    options = _mask_options(module, attention_mask, is_causal, q, k)
+    if position_bias is not None or "mask" in options:
+        options = options | {"mask": _with_bias(options.get("mask"), position_bias, q.dtype)}
+    arguments = op_arguments(q, k, v, scale=scaling, softcap=softcap, sinks=s_aux, **options)
+    check_kv_len, ring = True, isinstance(attention_mask, Mask) and attention_mask.ring
+    return attention_op(*arguments, check_kv_len, ring)[0].transpose(1, 2).contiguous(), None

@@ -1,0 +1,164 @@
+"""A transformers cache whose attention layers append in place."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
+
+from .._arguments import integer_at_least
+from .._cache import KVCache
+from .._ring import SPARE_SLOTS
+from ._support import NAME
+
+
+class _Layer(CacheLayerMixin):
+    """A `KVCache`, made when the first keys show its sizes."""
+
+    is_sliding = False
+    is_croppable = True
+
+    def __init__(self, capacity: int | None) -> None:
+        super().__init__()
+        self.capacity = capacity
+        self.is_compileable = capacity is not None
+
+    def _sizes(self) -> dict[str, Any]:
+        return {"capacity": self.capacity}
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        batch, kv_heads, _, head_dim = key_states.shape
+        kind: dict[str, Any] = {
+            "value_dim": value_states.shape[3],
+            "dtype": key_states.dtype,
+            "device": key_states.device,
+        }
+        self.store = KVCache(batch, kv_heads, head_dim, **self._sizes(), **kind)
+        if self.is_compileable:
+            for buffer in self.store.buffers():
+                buffer.zero_()  # a mask hides the free slots, but does not keep them from being read
+                torch._dynamo.mark_static_address(buffer)
+        self.is_initialized = True
+
+    def update(self, key_states: Tensor, value_states: Tensor, *ignored: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        self.store.append(key_states, value_states)
+        self.keys, self.values = self.store._slots(self.capacity or self._length())
+        return self.keys, self.values
+
+    def _length(self) -> int:
+        length = self.store._known_length() if self.is_initialized else 0
+        if length is None:
+            raise ValueError("a ring of hf.Cache takes several tokens at once only in eager mode")
+        return length
+
+    def get_seq_length(self) -> int | Tensor:
+        """With a capacity it stays on the device, so that one compiled graph serves every step."""
+        return self.store.length if self.is_compileable and self.is_initialized else self._length()
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.capacity or self._length() + query_length, 0
+
+    def get_max_length(self) -> int:
+        return self.capacity or -1
+
+    def reset(self) -> None:
+        if self.is_initialized:
+            self.store.reset()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:
+            raise ValueError(f"tokens_to_remove is {tokens_to_remove}, but it must be minus the number to remove")
+        if tokens_to_remove and self.is_initialized:
+            self.store.rollback(-int(tokens_to_remove))
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        if self.is_initialized:
+            self.store.reorder(beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.is_initialized:
+            self.store.keys, self.store.values = self.store.keys[indices], self.store.values[indices]
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.is_initialized:
+            self.batch_select_indices(torch.arange(len(self.store.keys)).repeat_interleave(repeats))
+
+
+class _RingLayer(_Layer):
+    """One token attends the ring where it lies. Several get an ordered copy of their window, which suits any mask."""
+
+    is_sliding = True
+
+    def __init__(self, capacity: int | None, window: int) -> None:
+        super().__init__(capacity)
+        self.sliding_window = window
+        self.spare_slots = SPARE_SLOTS
+
+    def _sizes(self) -> dict[str, Any]:
+        return {"capacity": self.sliding_window + self.spare_slots, "sliding_window": self.sliding_window}
+
+    def activate_past_recording(self, recurrent_states_to_keep: int = 0, **others: Any) -> None:
+        """generate() says here how many drafted tokens it may take back."""
+        if not self.is_initialized:
+            self.spare_slots = max(self.spare_slots, recurrent_states_to_keep or 0)
+
+    def _past(self) -> int:
+        return min(self._length(), self.sliding_window - 1)
+
+    def update(self, key_states: Tensor, value_states: Tensor, *ignored: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        if key_states.shape[2] == 1:
+            self.store.append(key_states, value_states)
+            return self.store._slots(self.sliding_window + self.spare_slots)
+        old_keys, old_values = self.store._last_in_order(self._past())
+        self.store.append(key_states, value_states)
+        return (
+            torch.cat([old_keys[..., : self.store.head_dim], key_states], dim=2),
+            torch.cat([old_values[..., : self.store.value_dim], value_states], dim=2),
+        )
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        if query_length == 1:
+            return self.sliding_window + self.spare_slots, -self.sliding_window  # see describe_mask
+        return self._past() + query_length, self._length() - self._past()
+
+    def get_max_length(self) -> int:
+        return self.sliding_window
+
+
+class Cache(transformers.Cache):
+    """For `past_key_values=`. Attention layers append in place, and those with a sliding window are rings.
+
+    Layers of other kinds, such as linear attention, keep their stock caches.
+
+    Args:
+        config: That of a decoder-only model which uses this package's attention.
+        capacity: With None the cache grows as needed. With a number of tokens its buffers never move, and `generate`
+            compiles the decode step as it does for a static cache.
+    """
+
+    def __init__(self, config: Any, capacity: int | None = None) -> None:
+        if config.is_encoder_decoder:
+            raise ValueError(
+                f"model type {config.model_type!r} has an encoder, but hf.Cache is for decoder-only models"
+            )
+        capacity = None if capacity is None else integer_at_least("capacity", capacity, 1)
+        self._config = config.get_text_config(decoder=True)
+        has_chunks = getattr(self._config, "attention_chunk_size", None) is not None  # their layers look like windows
+
+        def replacement(stock: Any) -> Any:
+            if type(stock) is DynamicSlidingWindowLayer and not has_chunks:
+                return _RingLayer(capacity, stock.sliding_window)
+            return _Layer(capacity) if type(stock) is DynamicLayer else stock
+
+        super().__init__(layers=[replacement(layer) for layer in transformers.DynamicCache(config=config).layers])
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        if (used := self._config._attn_implementation) != NAME:
+            raise ValueError(f"the model's attention is {used!r}, but hf.Cache needs {NAME!r}: call hf.enable(model)")
+        sizes: tuple[int, int] = super().get_mask_sizes(query_length, layer_idx)
+        return sizes

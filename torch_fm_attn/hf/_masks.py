@@ -1,0 +1,144 @@
+"""Turns transformers' mask functions into `attention`'s options. Lengths stand in for a tensor wherever they can."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import (
+    bidirectional_mask_function,
+    causal_mask_function,
+    prepare_padding_mask,
+    sdpa_mask,
+    sliding_window_causal_mask_function,
+)
+
+from ._support import NAME
+
+_SLIDING: Any = sliding_window_causal_mask_function(1)
+
+
+class MaskTouched(AttributeError, ValueError):
+    """It is an AttributeError too, so that `hasattr` still works."""
+
+
+class Mask:
+    """Travels in place of a mask tensor. A model that computes with it is refused, as it could misread one."""
+
+    ndim = 4  # transformers takes anything of this rank as a finished mask
+
+    def __init__(self, model_type: str, options: dict[str, Any], keys: int | None = None, ring: bool = False) -> None:
+        self.model_type = model_type
+        self.options = options
+        self.keys = keys  # how many the lengths count on
+        self.ring = ring
+
+    def _refuse(self, *operands: object) -> NoReturn:
+        raise MaskTouched(f"model type {self.model_type!r} works on its attention mask itself, so it cannot use {NAME}")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__") or name == "model_type":
+            raise AttributeError(name)
+        self._refuse()
+
+    __getitem__ = __invert__ = __add__ = __radd__ = __rsub__ = __mul__ = __rmul__ = __and__ = __rand__ = _refuse
+    __or__ = __ror__ = __lt__ = __gt__ = _refuse
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> NoReturn:
+        operands = torch.utils._pytree.tree_leaves((arguments, keywords))
+        next(operand for operand in operands if isinstance(operand, cls))._refuse()
+
+
+def _is_plain_sliding(mask_function: Any, ring: bool, others: dict[str, Any]) -> bool:
+    """It is a closure, and only its parts tell it from one with chunks, packing or image blocks."""
+    if mask_function.__code__ is not _SLIDING.__code__:
+        return False
+    if torch.compiler.is_dynamo_compiling():
+        # Dynamo cannot look into a closure. A ring rules out chunks and packing, and `others` shows the rest.
+        return ring and not others.get("use_vmap") and "allow_is_bidirectional_skip" not in others
+    parts, known_parts = mask_function.__closure__[0].cell_contents, _SLIDING.__closure__[0].cell_contents
+    return len(parts) == 2 and parts[0].__code__ is known_parts[0].__code__ and parts[1] is causal_mask_function
+
+
+def _key_mask(padding: Tensor, kv_length: int, kv_offset: int) -> Tensor:
+    shown: Tensor = prepare_padding_mask(padding, kv_length, kv_offset)
+    return shown[:, None, None, kv_offset : kv_offset + kv_length]
+
+
+def _slot_mask(padding: Tensor, tokens: int | Tensor, slots: int, window: int) -> Tensor:
+    """Which of a ring's slots the last token sees."""
+    age = (tokens - 1 - torch.arange(slots, device=padding.device)) % slots
+    position = tokens - 1 - age
+    is_real = padding[:, position.clamp(0, padding.shape[1] - 1)] & (position >= 0) & (position < padding.shape[1])
+    return (is_real & (age < window))[:, None, None]
+
+
+def _first_real(padding: Tensor) -> Tensor:
+    return padding.to(torch.uint8).argmax(dim=1)
+
+
+def _is_known_to_pad_on_the_left(padding: Tensor, tokens: int | Tensor, queries: int) -> bool:
+    """Reading a GPU's answer would stall every decode step, so there the padding may have holes."""
+    if torch.compiler.is_compiling() or not (padding.is_cpu or queries > 1):
+        return False
+    real = padding & (torch.arange(padding.shape[1], device=padding.device) < tokens)
+    return bool((_first_real(real) + real.sum(dim=1) == tokens).all())
+
+
+def _causal_mask(
+    model_type: str,
+    padding: Tensor | None,
+    tokens: int | Tensor,
+    queries: int,
+    keys: int,
+    kv_offset: int,
+    window: int | None,
+) -> Mask:
+    ring = kv_offset < 0
+    origin, window = (0, min(window or keys, -kv_offset)) if ring else (kv_offset, window)
+    options: dict[str, Any] = {"causal": True, "kv_len": tokens - origin, "window_size": window and (window - 1, 0)}
+    if padding is None:
+        return Mask(model_type, options, keys, ring)
+    options["kv_start"] = (_first_real(padding) - origin).clamp(min=0)
+    if _is_known_to_pad_on_the_left(padding, tokens, queries):
+        return Mask(model_type, options, keys, ring)
+    if not ring:
+        return Mask(model_type, options | {"mask": _key_mask(padding, keys, origin)}, keys)
+    # A ring takes no mask, but one query may read its slots in any order.
+    written = tokens.clamp(max=keys) if isinstance(tokens, Tensor) else min(tokens, keys)
+    return Mask(model_type, {"kv_len": written, "mask": _slot_mask(padding, tokens, keys, window or keys)}, keys)
+
+
+def describe_mask(
+    *,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Any = causal_mask_function,
+    attention_mask: Tensor | Mask | None = None,
+    config: Any,
+    **others: Any,
+) -> Mask | None:
+    """A negative `kv_offset` is how a layer of `Cache` says that its keys lie in a ring with that window."""
+    if isinstance(attention_mask, Mask):
+        return attention_mask  # generate() builds the mask, and the model feeds it back in
+    model_type, ring = config.model_type, kv_offset < 0
+    if mask_function is causal_mask_function or _is_plain_sliding(mask_function, ring, others):
+        tokens = q_offset + q_length  # a new tensor: a static cache's own advances before attention runs
+        window = None if mask_function is causal_mask_function else others["local_size"]
+        return _causal_mask(model_type, attention_mask, tokens, q_length, kv_length, kv_offset, window)
+
+    if ring:
+        raise ValueError(
+            f"model type {model_type!r} has a mask that the rings of hf.Cache cannot take: use a stock cache"
+        )
+    if mask_function is bidirectional_mask_function:
+        if attention_mask is not None:
+            return Mask(model_type, {"mask": _key_mask(attention_mask, kv_length, kv_offset)})
+        if others.get("allow_is_bidirectional_skip"):
+            return None
+    others |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    sizes = {"q_length": q_length, "kv_length": kv_length, "q_offset": q_offset, "kv_offset": kv_offset}
+    dense = sdpa_mask(**sizes, mask_function=mask_function, attention_mask=attention_mask, **others)
+    return Mask(model_type, {"mask": dense})
