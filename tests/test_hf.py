@@ -58,7 +58,7 @@ def check_generation(model_type, mode, device, steps):
     cache = hf.Cache(model.config, 40 if mode == "static" else None)
     options = {} if mode == "static" else options
     assert_close(generated_logits(model, inputs, steps, past_key_values=cache, **options), expected)
-    assert cache.get_max_length() != 0 and any(hasattr(layer, "store") for layer in cache.layers)
+    assert any(type(layer).__module__.startswith("torch_fm_attn") for layer in cache.layers)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -102,11 +102,11 @@ def test_a_decode_step_reads_nothing_back_and_copies_no_cache(gpu, capacity):
     cache = hf.Cache(model.config, capacity)
     with torch.no_grad():
         model(**{name: tensor[:, :11] for name, tensor in inputs.items()}, past_key_values=cache)
+        stored = [(layer.store.keys if hasattr(layer, "store") else layer.keys).data_ptr() for layer in cache.layers]
         with Spy() as spy:
             model(inputs["input_ids"][:, 11:], attention_mask=inputs["attention_mask"], past_key_values=cache)
     assert not {"aten::_local_scalar_dense", "aten::item", "aten::nonzero", "aten::index_select"} & set(spy.names)
-    stored = [layer.store.keys.untyped_storage()._cdata for layer in cache.layers]
-    assert [call["k"].untyped_storage()._cdata for call in spy.calls] == stored
+    assert [call["k"].data_ptr() for call in spy.calls] == stored
     assert spy.calls[0]["k"].shape[2] == WINDOW + 16
 
 
@@ -255,6 +255,18 @@ def test_the_cache_refuses_other_attention_an_encoder_and_too_many_tokens():
     model = ours("llama")
     with pytest.raises(ValueError, match="capacity of 8"):
         model(HOLES, past_key_values=hf.Cache(model.config, 8))
+
+
+def test_a_growing_cache_outgrows_its_buffers_and_refuses_another_batch():
+    model, tokens = ours("llama"), torch.randint(2, VOCABULARY, (2, 300))
+    cache = hf.Cache(model.config)
+    with torch.inference_mode():
+        model(tokens[:, :3], past_key_values=cache)
+    with torch.no_grad():
+        logits = [model(chunk, past_key_values=cache).logits for chunk in tokens[:, 3:].split(99, dim=1)]
+        assert_close(torch.cat(logits, dim=1), eager("llama")(tokens).logits[:, 3:])
+        with pytest.raises(ValueError, match="the new keys are"):
+            model(tokens[:1, :1], past_key_values=cache)
 
 
 def test_a_prefilled_cache_can_be_copied_and_repeated():

@@ -49,9 +49,16 @@ def is_causal_bias(mask: object) -> bool:
     return type(mask).__name__ == "CausalBias"
 
 
+def call_op(op: Any, arguments: tuple[Any, ...]) -> Any:
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return op(*arguments)
+    with torch._C._AutoDispatchBelowAutograd():  # the autograd rule is Python, and costs more than the op itself
+        return op(*arguments)
+
+
 def run_op(op: Any, arguments: tuple[Any, ...], return_lse: bool) -> Tensor | tuple[Tensor, Tensor]:
     wants_lse = flag("return_lse", return_lse)
-    out, row_max, row_log_sum = op(*arguments)
+    out, row_max, row_log_sum = call_op(op, arguments)
     return (out, row_max + row_log_sum) if wants_lse else out
 
 

@@ -219,13 +219,7 @@ class KVCache(nn.Module):
         limit = self.capacity or MAX_TOKENS
         if length + tokens > limit:
             raise ValueError(f"the cache holds {length} tokens, so {tokens} more would pass its capacity of {limit}")
-        # An eighth to spare keeps the copying per token small, where doubling would waste gigabytes.
-        slots = min(length + tokens + (length + tokens) // 8 + _FIRST_CAPACITY, limit)
-        with torch.inference_mode(False):
-            grown = [old.new_empty(*old.shape[:2], slots, old.shape[3]) for old in (self.keys, self.values)]
-        for new, old in zip(grown, (self.keys, self.values), strict=True):
-            new[:, :, :length] = old[:, :, :length]
-        return grown
+        return [grown(buffer[:, :, :length], length + tokens) for buffer in (self.keys, self.values)]
 
     def _advance(self, length: int | None, tokens: int) -> None:
         self.length.add_(tokens)
@@ -288,10 +282,6 @@ class KVCache(nn.Module):
             return trimmed(result, self.value_dim)
         return trimmed(result[0], self.value_dim), result[1]
 
-    def _slots(self, count: int) -> tuple[Tensor, Tensor]:
-        """Views of the first slots, without their padding."""
-        return self.keys[:, :, :count, : self.head_dim], self.values[:, :, :count, : self.value_dim]
-
     def _last_in_order(self, count: int) -> tuple[Tensor, Tensor]:
         """Copies of a ring's last positions. Those before position 0 hold anything."""
         slots = (self.length - count + torch.arange(count, device=self.length.device)) % self.keys.shape[2]
@@ -312,6 +302,17 @@ class KVCache(nn.Module):
         }
         arguments = op_arguments(self._stored("q", q), keys, values, **self._options(options) | lengths)
         return self._run((*arguments, False), options)
+
+
+def grown(rows: Tensor, tokens: int) -> Tensor:
+    """A buffer that starts with `rows` and has room for `tokens`.
+
+    An eighth to spare keeps the copying per token small, where doubling would waste gigabytes.
+    """
+    with torch.inference_mode(False):
+        buffer = rows.new_empty(*rows.shape[:2], min(tokens + tokens // 8 + _FIRST_CAPACITY, MAX_TOKENS), rows.shape[3])
+    buffer[:, :, : rows.shape[2]] = rows
+    return buffer
 
 
 def _tokens_of(name: str, rows: Tensor) -> int:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._arguments import autocast
-from .._attention import attention_op, op_arguments
+from .._attention import attention_op, call_op, op_arguments
 from .._drop_in import top_left_causal
 from ._masks import Mask
 from ._support import NAME
@@ -75,4 +75,4 @@ def attend(
         options = options | {"mask": _with_bias(options.get("mask"), position_bias, q.dtype)}
     arguments = op_arguments(q, k, v, scale=scaling, softcap=softcap, sinks=s_aux, **options)
     check_kv_len, ring = True, isinstance(attention_mask, Mask) and attention_mask.ring
-    return attention_op(*arguments, check_kv_len, ring)[0].transpose(1, 2).contiguous(), None
+    return call_op(attention_op, (*arguments, check_kv_len, ring))[0].transpose(1, 2).contiguous(), None

@@ -8,13 +8,43 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from .._arguments import integer_at_least
-from .._cache import KVCache
+from .._cache import KVCache, grown
 from .._ring import SPARE_SLOTS
 from ._support import NAME
 
 
-class _Layer(CacheLayerMixin):
-    """A `KVCache`, made when the first keys show its sizes."""
+class _GrowingLayer(DynamicLayer):
+    """Its keys and values are the filled part of larger buffers. The stock methods that replace them still work."""
+
+    buffers: tuple[Tensor, ...] = ()
+
+    def update(self, key_states: Tensor, value_states: Tensor, *ignored: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        length, tokens = self.get_seq_length(), key_states.shape[2]
+        if length == 0:
+            self.lazy_initialization(key_states, value_states)
+            self.keys, self.values = key_states[:, :, :0], value_states[:, :, :0]
+        if length == 0 or not self._has_room(length + tokens):
+            self.buffers = grown(self.keys.detach(), length + tokens), grown(self.values.detach(), length + tokens)
+        keys, values = self.buffers
+        if (key_states.shape[:2], key_states.dtype) != (keys.shape[:2], keys.dtype):  # copy_ would broadcast or cast
+            raise ValueError(
+                f"the new keys are {key_states.dtype} {list(key_states.shape)}, "
+                f"but hf.Cache holds {keys.dtype} {list(self.keys.shape)}"
+            )
+        keys.narrow(2, length, tokens).copy_(key_states)
+        values.narrow(2, length, tokens).copy_(value_states)
+        self.keys, self.values = keys.narrow(2, 0, length + tokens), values.narrow(2, 0, length + tokens)
+        return self.keys, self.values
+
+    def _has_room(self, tokens: int) -> bool:
+        keys = self.buffers[0]
+        return bool(
+            self.keys.data_ptr() == keys.data_ptr() and self.keys.shape[0] == keys.shape[0] and tokens <= keys.shape[2]
+        )
+
+
+class _FixedLayer(CacheLayerMixin):
+    """A `KVCache` whose buffers never move, made when the first keys show its sizes."""
 
     is_sliding = False
     is_croppable = True
@@ -45,8 +75,15 @@ class _Layer(CacheLayerMixin):
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         self.store.append(key_states, value_states)
-        self.keys, self.values = self.store._slots(self.capacity or self._length())
-        return self.keys, self.values
+        return self._without_padding(self.store.keys, self.store.values)
+
+    def _without_padding(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        sizes = self.store.head_dim, self.store.value_dim
+        return (
+            (keys, values)
+            if (keys.shape[3], values.shape[3]) == sizes
+            else (keys[..., : sizes[0]], values[..., : sizes[1]])
+        )
 
     def _length(self) -> int:
         length = self.store._known_length() if self.is_initialized else 0
@@ -59,7 +96,7 @@ class _Layer(CacheLayerMixin):
         return self.store.length if self.is_compileable and self.is_initialized else self._length()
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.capacity or self._length() + query_length, 0
+        return self.get_max_length(), 0
 
     def get_max_length(self) -> int:
         return self.capacity or -1
@@ -87,7 +124,7 @@ class _Layer(CacheLayerMixin):
             self.batch_select_indices(torch.arange(len(self.store.keys)).repeat_interleave(repeats))
 
 
-class _RingLayer(_Layer):
+class _RingLayer(_FixedLayer):
     """One token attends the ring where it lies. Several get an ordered copy of their window, which suits any mask."""
 
     is_sliding = True
@@ -109,17 +146,12 @@ class _RingLayer(_Layer):
         return min(self._length(), self.sliding_window - 1)
 
     def update(self, key_states: Tensor, value_states: Tensor, *ignored: Any, **options: Any) -> tuple[Tensor, Tensor]:
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        if key_states.shape[2] == 1:
-            self.store.append(key_states, value_states)
-            return self.store._slots(self.sliding_window + self.spare_slots)
-        old_keys, old_values = self.store._last_in_order(self._past())
-        self.store.append(key_states, value_states)
-        return (
-            torch.cat([old_keys[..., : self.store.head_dim], key_states], dim=2),
-            torch.cat([old_values[..., : self.store.value_dim], value_states], dim=2),
-        )
+        past = 0 if key_states.shape[2] == 1 else self._past()
+        old = self._without_padding(*self.store._last_in_order(past)) if past else None
+        ring = super().update(key_states, value_states)
+        if old is None:
+            return ring if key_states.shape[2] == 1 else (key_states, value_states)
+        return torch.cat([old[0], key_states], dim=2), torch.cat([old[1], value_states], dim=2)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         if query_length == 1:
@@ -153,7 +185,9 @@ class Cache(transformers.Cache):
         def replacement(stock: Any) -> Any:
             if type(stock) is DynamicSlidingWindowLayer and not has_chunks:
                 return _RingLayer(capacity, stock.sliding_window)
-            return _Layer(capacity) if type(stock) is DynamicLayer else stock
+            if type(stock) is DynamicLayer:
+                return _GrowingLayer() if capacity is None else _FixedLayer(capacity)
+            return stock
 
         super().__init__(layers=[replacement(layer) for layer in transformers.DynamicCache(config=config).layers])
 
