@@ -3,7 +3,6 @@
 `setup.py` loads this file on its own, so it imports nothing from the package.
 """
 
-import fcntl
 import hashlib
 import os
 import platform
@@ -12,6 +11,9 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +22,7 @@ import torch
 _PACKAGE = Path(__file__).resolve().parent
 _TORCH = Path(torch.__file__).resolve().parent
 _NATIVE_SUFFIXES = {".h", ".cpp", ".mm", ".metal"}
+_OLDEST_TORCH = (2, 11)
 
 # An installed package holds its sources, and a checkout has them beside it.
 SOURCES = _PACKAGE / "mps_ops" if (_PACKAGE / "mps_ops").is_dir() else _PACKAGE.parent / "mps_ops"
@@ -77,12 +80,14 @@ def recipe(system: str = sys.platform) -> Recipe:
 
 
 def cache_directory() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_fm_attn"
-    return Path(os.environ.get("FM_ATTN_CACHE") or default).resolve()
+    if chosen := os.environ.get("FM_ATTN_CACHE"):  # first, since Path.home() raises for a user who has none
+        return Path(chosen).resolve()
+    return (Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_fm_attn").resolve()
 
 
 def _source_files() -> dict[str, str]:
-    paths = sorted(path for path in SOURCES.glob("*/*") if path.suffix in _NATIVE_SUFFIXES)
+    # Editors and macOS leave hidden files, such as ._plan.cpp, beside the real ones.
+    paths = sorted(path for path in SOURCES.glob("*/[!.]*") if path.suffix in _NATIVE_SUFFIXES)
     return {path.relative_to(SOURCES).as_posix(): path.read_text(encoding="utf-8") for path in paths}
 
 
@@ -135,15 +140,17 @@ def units_and_headers() -> dict[str, str]:
 
 
 def _compiler() -> tuple[str, ...]:
-    compiler = tuple(shlex.split(os.environ.get("CXX") or "c++"))
-    remedy = "run `xcode-select --install`" if sys.platform == "darwin" else "install g++"
-    if shutil.which(compiler[0]) is None:
+    compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    install = "run `xcode-select --install`" if sys.platform == "darwin" else "install g++ (`apt-get install g++`)"
+    remedy = f"{install}, or set CXX to a compiler for C++20"
+    program = shutil.which(compiler[0])
+    if program is None:
         raise ImportError(f"torch_fm_attn needs a C++ compiler, and found no `{compiler[0]}`: {remedy}")
     # Every Mac has a `c++`. Without the command-line tools, it only reports their absence.
     probe = subprocess.run([*compiler, "--version"], capture_output=True, text=True, errors="replace", check=False)
     if probe.returncode != 0:
         raise ImportError(f"torch_fm_attn needs a C++ compiler, and `{compiler[0]}` fails: {remedy}\n{probe.stderr}")
-    return compiler
+    return (os.path.abspath(program), *compiler[1:])  # ninja runs it from another folder
 
 
 def _ninja_file(files: dict[str, str], toolchain: Toolchain) -> str:
@@ -170,13 +177,24 @@ def _run_ninja(directory: Path) -> None:
 
     jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
     command = [str(Path(ninja.BIN_DIR) / "ninja"), "--quiet", "-j", jobs]
+    (directory / "unfinished").touch()
     result = subprocess.run(command, cwd=directory, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode >= 0:  # otherwise a signal ended ninja, and not its compilers
+        (directory / "unfinished").unlink()
     if result.returncode != 0:
         raise ImportError(f"torch_fm_attn could not compile its extension:\n{result.stdout}{result.stderr}")
 
 
+def _discard_if_interrupted(directory: Path) -> None:
+    """A killed build's ninja and compilers live on and write. They follow their folder when it moves, and then fail."""
+    if (directory / "unfinished").exists():
+        with tempfile.TemporaryDirectory(dir=directory.parent, ignore_cleanup_errors=True) as discarded:
+            directory.rename(Path(discarded) / directory.name)
+
+
 def compile_in(directory: Path, files: dict[str, str], toolchain: Toolchain) -> Path:
     """Returns the library made of `files`, reusing the objects that `directory` holds."""
+    _discard_if_interrupted(directory)
     # Ninja goes by time stamps, so it works on copies that are rewritten only when their content changes.
     for path, text in {**files, "build.ninja": _ninja_file(files, toolchain)}.items():
         copy = directory / path
@@ -187,19 +205,38 @@ def compile_in(directory: Path, files: dict[str, str], toolchain: Toolchain) -> 
     return directory / "extension.so"
 
 
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The system releases this lock when its holder dies, so an interrupted build blocks nobody."""
+    import fcntl  # Windows has none, and must get as far as `recipe`'s refusal.
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = path.open("w")
+    except OSError as error:
+        remedy = "set FM_ATTN_CACHE to a folder that you can write to"
+        raise ImportError(f"torch_fm_attn cannot write to its cache ({error}): {remedy}") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print("torch_fm_attn: waiting for another process to finish compiling", file=sys.stderr)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def build() -> Path:
     """Returns the cached library, compiling it first if need be."""
     library = cache_directory() / library_name()
-    if library.exists():
+    if os.path.exists(library):  # Path.exists raises in a folder that is closed to this user
         return library
+    if tuple(map(int, torch.__version__.split(".")[:2])) < _OLDEST_TORCH:
+        oldest = ".".join(map(str, _OLDEST_TORCH))
+        raise ImportError(f"torch_fm_attn needs torch {oldest} or later, and found {torch.__version__}: upgrade it")
     directory = cache_directory() / "objects" / _digest(_toolchain_key(), str(SOURCES))
-    directory.mkdir(parents=True, exist_ok=True)
-    # The system releases this lock when its holder dies, so an interrupted build blocks nobody.
-    with open(directory / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if library.exists():
-            return library
-        toolchain = Toolchain(_compiler())
-        print(f"torch_fm_attn: compiling for torch {torch.__version__}; this happens once", file=sys.stderr)
-        os.replace(compile_in(directory, units_and_headers(), toolchain), library)
+    with _locked(directory.with_suffix(".lock")):
+        if not library.exists():
+            toolchain = Toolchain(_compiler())
+            print(f"torch_fm_attn: compiling for torch {torch.__version__}; this happens once", file=sys.stderr)
+            os.replace(compile_in(directory, units_and_headers(), toolchain), library)
     return library

@@ -9,6 +9,10 @@ from . import _build
 
 _installed = Path(__file__).with_name(_build.library_name())
 library_path: Path = _installed if _installed.exists() else _build.build()
-torch.ops.load_library(str(library_path))
+try:
+    torch.ops.load_library(str(library_path))
+except OSError as error:
+    _reason = error.__cause__ or error  # PyTorch's own message holds only the path
+    raise ImportError(f"torch_fm_attn could not load its extension ({_reason}): delete {library_path}") from error
 if sys.platform == "linux":
     torch.ops.fm_attn_internal.set_cuda_cache(str(_build.cache_directory() / "cuda"))
