@@ -10,6 +10,14 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
+
+
+class CopySources(build_py):
+    def run(self) -> None:
+        # pip reuses a checkout's build/. A source that has since been removed would be shipped, and then compiled.
+        shutil.rmtree(Path(self.build_lib) / "torch_fm_attn", ignore_errors=True)
+        super().run()
 
 
 class BuildExtension(build_ext):
@@ -27,5 +35,5 @@ class BuildExtension(build_ext):
 can_build = find_spec("torch") is not None and find_spec("ninja") is not None
 setup(
     ext_modules=[Extension("torch_fm_attn.fm_attn", sources=[])] if can_build else [],
-    cmdclass={"build_ext": BuildExtension},
+    cmdclass={"build_py": CopySources, "build_ext": BuildExtension},
 )
