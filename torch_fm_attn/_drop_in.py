@@ -49,7 +49,9 @@ def scaled_dot_product_attention(
     q, k, v = (_with_rank(autocast(tensor), max(rank, 4)) for tensor in (query, key, value))
     q, k, v = _broadcast(q, k, v, enable_gqa)
     if mask is not None:
-        mask = _with_rank(autocast(mask), q.dim()).expand(*q.shape[:-1], keys)
+        mask = _with_rank(autocast(mask), q.dim())
+        if q.dim() > 4:  # `attention` broadcasts the rest, where a DTensor would copy an expanded mask to shard it
+            mask = mask.expand(*q.shape[:-1], keys)
     try:
         out = _attend(q, k, v, mask, options)
     except (TypeError, ValueError) as refusal:
