@@ -1,0 +1,218 @@
+"""One rank of test_distributed.py: `python sharded_cases.py RANK RANKS STORE CASE...`.
+
+A rank takes seconds to start, so one serves many cases. Every rank draws the same inputs.
+"""
+
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from support import assert_accurate, make_inputs, uniform
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torch_fm_attn as fa
+
+WHOLE, BATCH, HEADS, TOKENS = (Replicate(),), (Shard(0),), (Shard(1),), (Shard(2),)
+
+
+class LocalOps(TorchDispatchMode):
+    """Notes what this rank sends, and the arguments that reach its kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.collectives, self.arguments = [], None
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if "c10d" in op.namespace:
+            self.collectives.append(op)
+        if op.namespace == "fm_attn":
+            self.arguments = {argument.name: value for argument, value in zip(op._schema.arguments, args, strict=False)}
+        return op(*args, **kwargs or {})
+
+
+def spread(mesh, value, placements=None):
+    if not isinstance(value, torch.Tensor):
+        return value
+    return distribute_tensor(value, mesh, placements or WHOLE * mesh.ndim, src_data_rank=None)
+
+
+def check(mesh, inputs, placements, *, stays=True, kv_placements=None, placed=None, attention=fa.attention, **options):
+    """With `stays`, the results must be placed as q is, and nothing may be sent."""
+    q, k, v = inputs
+    given = spread(mesh, q, placements), *(spread(mesh, rows, kv_placements or placements) for rows in (k, v))
+    given_options = {name: spread(mesh, value, (placed or {}).get(name)) for name, value in options.items()}
+    with LocalOps() as ran:
+        out, lse = attention(*given, return_lse=True, **given_options)
+    assert_accurate(out.full_tensor(), q, k, v, lse.full_tensor(), **options)
+    if stays:
+        assert (out.placements, lse.placements, ran.collectives) == (placements, placements, [])
+    return ran
+
+
+def every_option(batch, heads, tokens, keys):
+    return {
+        "causal": True,
+        "scale": 0.3,
+        "window_size": (keys - 3, -1),
+        "softcap": 9.0,
+        "mask": uniform(batch, heads, tokens, keys),
+        "sinks": 4 * uniform(heads),
+        "alibi_slopes": torch.rand(batch, heads),
+        "kv_len": keys - torch.arange(batch),
+        "kv_start": torch.arange(batch) % 3,
+    }
+
+
+def the_rules_register_themselves(mesh):
+    assert "torch_fm_attn.distributed" not in sys.modules
+    check(mesh, make_inputs((4, 2, 8), 3, 7), HEADS)
+
+
+def each_option_follows_the_split(mesh):
+    """All sizes are equal, so an option cut along the wrong axis, or taken for another, would fit."""
+    inputs = make_inputs((4, 2, 8), 4, 4, batch=4, peaked=True)
+    shapes = [(), (4,), (4, 4), (4, 4, 4), (4, 1, 1, 4), (1, 4, 4, 1), (4, 4, 4, 4)]
+    lengths = [torch.tensor([4, 1, 3, 2]), torch.tensor([3]), torch.tensor(2), 2]
+    options = [
+        *(("mask", 4 * uniform(*shape or [1]).view(shape)) for shape in shapes),
+        ("mask", torch.rand(4, 1, 4, 4) < 0.6),
+        ("sinks", 4 * uniform(4)),
+        *(("alibi_slopes", torch.rand(shape)) for shape in [(4,), (4, 4)]),
+        *((name, length) for name in ("kv_len", "kv_start") for length in lengths),
+    ]
+    for placements in (BATCH, HEADS):
+        for name, value in options:
+            check(mesh, inputs, placements, **{name: value})
+
+
+def options_may_arrive_sharded(mesh):
+    inputs, options = make_inputs((8, 4, 8), 3, 12, batch=4, dtype=torch.bfloat16), every_option(4, 8, 3, 12)
+    by_batch = dict.fromkeys(("mask", "alibi_slopes", "kv_len", "kv_start"), BATCH)
+    by_heads = {"mask": HEADS, "alibi_slopes": HEADS, "sinks": (Shard(0),)}
+    check(mesh, inputs, BATCH, placed=by_batch, **options)
+    check(mesh, inputs, HEADS, placed=by_heads, **options)
+    check(mesh, inputs, BATCH, placed=by_heads, stays=False, **options)
+    check(mesh, inputs, HEADS, placed=by_batch, stays=False, **options)
+
+
+def uneven_shards_are_right(mesh):
+    def case(batch, heads, kv_heads, placements, **how):
+        inputs = make_inputs((heads, kv_heads, 8), 3, 12, batch=batch, peaked=True)
+        check(mesh, inputs, placements, **how, **every_option(batch, heads, 3, 12))
+
+    case(mesh.size() + 1, 4, 2, BATCH)
+    case(1, 4, 2, BATCH, stays=False)
+    case(2, mesh.size() + 1, 1, HEADS, kv_placements=WHOLE)  # one key/value head serves any cut of the queries
+    # On two ranks, 12 on 3 gives 6 on 2 and 6 on 1: legal calls both, with the wrong pairs.
+    for heads, kv_heads in [(12, 3), (6, 3), (3, 3), (4, 1), (1, 1), (12, 6)]:
+        case(1, heads, kv_heads, HEADS, stays=False)
+    case(1, 12, 3, HEADS, kv_placements=WHOLE, stays=False)
+
+
+def other_placements_are_redistributed(mesh):
+    q, k, v = inputs = make_inputs((4, 2, 8), 6, 10, peaked=True)
+    for placements, kv_placements in [(TOKENS, TOKENS), (WHOLE, TOKENS), ((Shard(3),), WHOLE), (BATCH, HEADS)]:
+        check(mesh, inputs, placements, kv_placements=kv_placements, stays=False, causal=True)
+    check(mesh, inputs, WHOLE, causal=True)
+    terms = [DTensor.from_local(rows / mesh.size(), mesh, [Partial()]) for rows in inputs]
+    assert_accurate(fa.attention(*terms).full_tensor(), q, k, v)
+
+
+def the_drop_in_matches_stock(mesh):
+    def case(q_shape, kv_shape, placements, mask_shape=None, kv_placements=None, **options):
+        q, k, v = 8 * uniform(*q_shape), uniform(*kv_shape), uniform(*kv_shape)
+        mask = mask_shape and uniform(*mask_shape)
+        given = spread(mesh, q, placements), *(spread(mesh, rows, kv_placements or placements) for rows in (k, v))
+        with LocalOps() as ran:
+            out = fa.scaled_dot_product_attention(*given, spread(mesh, mask), **options)
+        expected = F.scaled_dot_product_attention(
+            q.double(), k.double(), v.double(), mask_shape and mask.double(), **options
+        )
+        torch.testing.assert_close(out.full_tensor().double(), expected, rtol=0, atol=1e-5)
+        return ran
+
+    for placements in (BATCH, HEADS):
+        assert not case((2, 4, 3, 8), (2, 2, 7, 8), placements, is_causal=True, enable_gqa=True).collectives
+        ran = case((4, 4, 3, 8), (4, 4, 7, 8), placements, (3, 7))
+        assert not ran.collectives
+        assert ran.arguments["mask"].untyped_storage().nbytes() == 3 * 7 * 4, "the mask was expanded in memory"
+    case((1, 12, 3, 8), (1, 3, 7, 8), HEADS, enable_gqa=True)
+    case((2, 4, 3, 8), (1, 1, 7, 8), HEADS, (2, 1, 1, 7), kv_placements=WHOLE)
+    case((4, 3, 8), (4, 7, 8), (Shard(0),), (4, 1, 7))
+    case((4, 8), (6, 8), (Shard(0),), is_causal=True)
+    for axis in range(3):
+        case((2, 2, 2, 3, 8), (2, 2, 2, 7, 8), (Shard(axis),), (2, 1, 3, 7))
+    with pytest.raises(RuntimeError, match="unevenly sharded"):
+        case((3, 2, 2, 3, 8), (3, 2, 2, 7, 8), BATCH)
+
+
+def a_layer_can_reshape_the_output(mesh):
+    """The output's memory order follows q's, which a redistribution changes on each rank."""
+    for kv_heads, placements in [(2, HEADS), (3, HEADS), (2, TOKENS), (2, BATCH)]:
+        q, k, v = make_inputs((12, kv_heads, 8), 4, 4)
+        swapped = [Shard({0: 0, 1: 2, 2: 1}[placements[0].dim])]
+        given = [spread(mesh, rows.transpose(1, 2).contiguous(), swapped).transpose(1, 2) for rows in (q, k, v)]
+        joined = fa.attention(*given).transpose(1, 2).reshape(2, 4, 96)
+        assert_accurate(joined.full_tensor().view(2, 4, 12, 8).transpose(1, 2), q, k, v)
+
+
+def parts_merge(mesh):
+    q, k, v = make_inputs((4, 2, 8), 3, 10, peaked=True)
+    given = [spread(mesh, rows, HEADS) for rows in (q, k, v)]
+    parts = [fa.attention(*given, return_lse=True, **keys) for keys in ({"kv_len": 4}, {"kv_start": 4})]
+    out, lse = fa.merge_attention(*zip(*parts, strict=True))
+    assert out.placements == HEADS
+    assert_accurate(out.full_tensor(), q, k, v, lse.full_tensor())
+
+
+def mistakes_raise_on_every_rank(mesh):
+    q, k, v = (spread(mesh, rows, HEADS) for rows in make_inputs((4, 2, 8), 3, 7))
+    with pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor"):
+        fa.attention(q, k, v, sinks=torch.zeros(2))
+    with pytest.raises(RuntimeError, match=r"sinks has shape \[2\]"):  # the local head count
+        fa.attention(q, k, v, sinks=spread(mesh, torch.zeros(2)))
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        fa.attention(q.requires_grad_(), k, v).sum().backward()
+
+
+def two_mesh_axes(_):
+    mesh = init_device_mesh("cpu", (2, 2))
+
+    def case(batch, heads, kv_heads, placements, **how):
+        inputs = make_inputs((heads, kv_heads, 8), 3, 12, batch=batch, peaked=True)
+        check(mesh, inputs, placements, **how, **every_option(batch, heads, 3, 12))
+
+    case(3, 12, 6, BATCH + HEADS)
+    case(5, 4, 2, BATCH + BATCH)
+    case(1, 8, 4, HEADS + HEADS)
+    case(1, 24, 6, HEADS + HEADS, stays=False)  # each axis alone would keep the groups whole
+
+
+def compiled(mesh):
+    """Runs first in its ranks, so the rules must register while the call is being traced."""
+    assert "torch_fm_attn.distributed" not in sys.modules
+    attention = torch.compile(fa.attention, fullgraph=True)
+    for kv_heads, placements in [(2, HEADS), (2, BATCH), (3, HEADS)]:
+        q, k, v = make_inputs((12, kv_heads, 8), 3, 12, peaked=True)
+        options = every_option(2, 12, 3, 12)
+        given = [spread(mesh, rows, placements).requires_grad_() for rows in (q, k, v)]
+        out = attention(*given, **{name: spread(mesh, value) for name, value in options.items()})
+        assert_accurate(out.detach().full_tensor(), q, k, v, **options)
+
+
+if __name__ == "__main__":
+    rank, ranks, store, *cases = sys.argv[1:]
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), int(ranks), int(rank))
+    line = init_device_mesh("cpu", (int(ranks),))
+    for name in cases:
+        torch.manual_seed(0)
+        globals()[name](line)
+    dist.barrier()
+    dist.destroy_process_group()

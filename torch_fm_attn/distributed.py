@@ -1,0 +1,70 @@
+"""Sharding rules that let attention take DTensors. Importing this module registers them.
+
+The public functions import it when they first meet a DTensor. Code that calls `torch.ops.fm_attn` itself, as an
+exported program does, must import it.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor._op_schema import OpSchema, OpSpec, OpStrategy, RuntimeSchemaInfo
+from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
+
+from . import _rules  # noqa: F401
+
+_BATCH, _HEADS = 0, 1
+
+# Where each argument has its batch and its heads. They count from the end, as broadcasting does.
+_AXES = {
+    "q": (-4, -3),
+    "k": (-4, -3),
+    "v": (-4, -3),
+    "kv_len_tensor": (-1, None),
+    "kv_start_tensor": (-1, None),
+    "mask": (-4, -3),
+    "sinks": (None, -1),
+    "alibi_slopes": (-2, -1),
+}
+
+
+def _placement(name: str, shape: torch.Size, split: int) -> Placement:
+    """Every rank needs all of an argument that broadcasts along the split."""
+    axis = _AXES[name][split]
+    if axis is None or len(shape) < -axis or (name != "q" and shape[axis] == 1):
+        return Replicate()
+    return Shard(len(shape) + axis)
+
+
+def _keeps_groups_whole(layout: OpSpec) -> bool:
+    """A rank pairs its query and key/value heads by their local indices, which is right only for whole groups."""
+    k = layout.input_spec(1)
+    ranks = math.prod(k.mesh.size(axis) for axis, placement in enumerate(k.placements) if placement.is_shard(_HEADS))
+    return k.shape[_HEADS] % ranks == 0
+
+
+def _attention(call: OpSchema) -> OpStrategy:
+    """Along each axis of the mesh, the ranks split the batch, split the heads, or all do the same work."""
+    schema = call.op._schema
+    given = zip(schema.arguments, call.args_schema, strict=False)  # trailing defaults are left out
+    shapes = {argument.name: value.shape for argument, value in given if isinstance(value, OpStrategy)}
+    results = len(schema.returns)
+    choices: list[list[Any]] = [[Replicate()] * (results + len(shapes))]
+    for split in (_BATCH, _HEADS):
+        choices.append([Shard(split)] * results + [_placement(name, shape, split) for name, shape in shapes.items()])
+    # The public `register_sharding` cannot refuse a combination, such as two mesh axes that together cut a group.
+    layouts = expand_to_full_mesh_op_strategy(call.get_mesh_from_args(), call, choices, input_index=results)
+    return OpStrategy([layout for layout in layouts.strategies if _keeps_groups_whole(layout)])
+
+
+def _refusal(call: OpSchema) -> OpStrategy:
+    """Lets a backward pass be traced, and reach its own error when it runs."""
+    return expand_to_full_mesh_op_strategy(call.get_mesh_from_args(), call, [[Replicate(), Replicate()]])
+
+
+# DTensor caches its decisions. Were the absent arguments left out of the key, a mask could pass for sinks of its shape.
+_KEYED_BY_EVERY_ARGUMENT = RuntimeSchemaInfo(static_argnum=0)
+_register = DTensor._op_dispatcher.sharding_propagator.register_op_strategy
+_register(torch.ops.fm_attn.attention.default, _attention, _KEYED_BY_EVERY_ARGUMENT)
+_register(torch.ops.fm_attn_internal.refuse_gradient.default, _refusal, _KEYED_BY_EVERY_ARGUMENT)
