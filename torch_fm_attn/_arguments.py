@@ -14,6 +14,8 @@ def require_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} is a {type(value).__name__}, but it must be a tensor")
+        if type(value) is not Tensor and type(value).__name__ == "DTensor":
+            from . import distributed  # noqa: F401  (its rules are slow to import, so they wait until needed)
         # PyTorch would silently drop the tangent.
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
             raise NotImplementedError(f"{name} has a tangent, but torch_fm_attn has no forward-mode derivative")
