@@ -1,4 +1,4 @@
-"""The first import's build. A stand-in compiler takes the place of the real one, which needs a minute or more."""
+"""The first import's build. A stand-in compiler takes the place of the real one, which needs half a minute."""
 
 import runpy
 import shutil
@@ -28,6 +28,7 @@ echo "$output" >> "$0.started"
 while [ -e "$0.hold" ]; do sleep 0.05; done
 if [ "$output" = extension.so ]; then cp "{library}" "$output"; else echo "$0" > "$output"; fi
 status=$?
+[ "$output" = extension.so ] || echo "$output:" $(cut -d '"' -f 2 "${{output%.o}}") > "$output.d"
 echo "$output" >> "$0.ended"
 exit $status
 """
@@ -121,7 +122,7 @@ def test_an_edit_compiles_only_what_changed_and_hidden_files_do_not_count(compil
     assert _build.build() == before
     (_build.SOURCES / "host" / "plan.cpp").write_text("// edited")
     assert _build.build() != before
-    assert compiler.outputs()[steps:] == ["host/plan.cpp.o", "extension.so"]
+    assert compiler.outputs()[steps:] == ["host.cpp.o", "extension.so"]
 
 
 def test_the_compiler_may_be_named_by_a_relative_path(compiler, monkeypatch):

@@ -153,7 +153,17 @@ def _compiler() -> tuple[str, ...]:
     return (os.path.abspath(program), *compiler[1:])  # ninja runs it from another folder
 
 
-def _ninja_file(files: dict[str, str], toolchain: Toolchain) -> str:
+def _units(files: dict[str, str], system: str) -> dict[str, str]:
+    """One for each folder, since reading PyTorch's headers is most of a small file's compile time."""
+    units: dict[str, str] = {}
+    for path in map(Path, files):
+        if path.suffix in (".cpp", ".mm") and path.parent.name in recipe(system).folders:
+            unit = f"{path.parent}{path.suffix}"
+            units[unit] = f'{units.get(unit, "")}#include "{path}"\n'
+    return units
+
+
+def _ninja_file(units: dict[str, str], toolchain: Toolchain) -> str:
     def words(*arguments: str) -> str:
         return shlex.join(arguments).replace("$", "$$")
 
@@ -161,12 +171,11 @@ def _ninja_file(files: dict[str, str], toolchain: Toolchain) -> str:
     # Not -I: a Mac's file system ignores case, so <Metal/...> would be looked for in our metal/ first.
     includes = ("-iquote", ".", "-isystem", str(toolchain.torch_folder / "include"))
     libraries = (f"-L{torch_lib}", f"-Wl,-rpath,{torch_lib}", "-ltorch_cpu", "-lc10")
-    units = [path for path in files if path.endswith((".cpp", ".mm")) and path.split("/")[0] in steps.folders]
     lines = [
         f"rule compile\n  command = {words(*compiler, *includes)} $flags -MMD -MF $out.d -c $in -o $out",
         "  depfile = $out.d\n  deps = gcc",
         f"rule link\n  command = {words(*compiler)} $in {words(*libraries, *steps.link)} -o $out",
-        *(f"build {unit}.o: compile {unit}\n  flags = {words(*steps.folders[unit.split('/')[0]])}" for unit in units),
+        *(f"build {unit}.o: compile {unit}\n  flags = {words(*steps.folders[Path(unit).stem])}" for unit in units),
         f"build extension.so: link {' '.join(f'{unit}.o' for unit in units)}",
     ]
     return "\n".join(lines) + "\n"
@@ -195,8 +204,9 @@ def _discard_if_interrupted(directory: Path) -> None:
 def compile_in(directory: Path, files: dict[str, str], toolchain: Toolchain) -> Path:
     """Returns the library made of `files`, reusing the objects that `directory` holds."""
     _discard_if_interrupted(directory)
+    units = _units(files, toolchain.system)
     # Ninja goes by time stamps, so it works on copies that are rewritten only when their content changes.
-    for path, text in {**files, "build.ninja": _ninja_file(files, toolchain)}.items():
+    for path, text in {**files, **units, "build.ninja": _ninja_file(units, toolchain)}.items():
         copy = directory / path
         if not copy.exists() or copy.read_text(encoding="utf-8") != text:
             copy.parent.mkdir(parents=True, exist_ok=True)

@@ -310,7 +310,7 @@ def grown(rows: Tensor, tokens: int) -> Tensor:
     An eighth to spare keeps the copying per token small, where doubling would waste gigabytes.
     """
     with torch.inference_mode(False):
-        buffer = rows.new_empty(*rows.shape[:2], min(tokens + tokens // 8 + _FIRST_CAPACITY, MAX_TOKENS), rows.shape[3])
+        buffer = rows.new_empty(*rows.shape[:2], min(tokens + tokens // 8 + 32, MAX_TOKENS), rows.shape[3])
     buffer[:, :, : rows.shape[2]] = rows
     return buffer
 

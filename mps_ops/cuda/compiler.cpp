@@ -35,7 +35,7 @@ const Nvrtc& nvrtc() {
   return api;
 }
 
-void check(int status) { TORCH_CHECK(status == 0, "fm_attn: NVRTC failed: ", nvrtc().error_text(status)); }
+void check_nvrtc(int status) { TORCH_CHECK(status == 0, "fm_attn: NVRTC failed: ", nvrtc().error_text(status)); }
 
 // Everything that decides the machine code.
 struct Job {
@@ -59,7 +59,7 @@ struct Job {
 
   std::string digest() const {
     int major = 0, minor = 0;
-    check(nvrtc().version(&major, &minor));
+    check_nvrtc(nvrtc().version(&major, &minor));
     return c10::sha1(c10::str(major, ".", minor, c10::Join(" ", options), c10::Join("", headers), source)).str();
   }
 };
@@ -71,16 +71,16 @@ struct Compiled {
 
 std::string read(Program program, int (*size_of)(Program, size_t*), int (*copy)(Program, char*)) {
   size_t size = 0;
-  check(size_of(program, &size));
+  check_nvrtc(size_of(program, &size));
   std::string bytes(size, '\0');
-  check(copy(program, bytes.data()));
+  check_nvrtc(copy(program, bytes.data()));
   return bytes;
 }
 
 Compiled compile(const Job& job, const Variant& variant) {
   Program program = nullptr;
-  check(nvrtc().create(&program, job.source.c_str(), name_of(variant.library.kernel), int(job.headers.size()),
-                       job.headers.data(), job.header_names.data()));
+  check_nvrtc(nvrtc().create(&program, job.source.c_str(), name_of(variant.library.kernel), int(job.headers.size()),
+                             job.headers.data(), job.header_names.data()));
   const auto cleanup = c10::make_scope_exit([&] { nvrtc().destroy(&program); });
   std::vector<const char*> options;
   for (const std::string& option : job.options) options.push_back(option.c_str());

@@ -59,7 +59,7 @@ const Driver& driver() {
   return api;
 }
 
-void check(int status) {
+void check_driver(int status) {
   if (status == 0) return;
   const char* text = nullptr;
   driver().error_text(status, &text);
@@ -69,34 +69,35 @@ void check(int status) {
 class Card {
  public:
   explicit Card(int ordinal) {
-    check(driver().get_device(&device_, ordinal));
+    check_driver(driver().get_device(&device_, ordinal));
     architecture_ = attribute(kAttributeMajorVersion) * 10 + attribute(kAttributeMinorVersion);
     TORCH_CHECK(architecture_ >= kOldestArchitecture, "fm_attn: cuda:", ordinal, " has compute capability ",
                 architecture_ / 10.0, ", but the kernels need ", kOldestArchitecture / 10, ".0 or later");
     cores_ = attribute(kAttributeCores);
-    check(driver().retain_primary_context(&context_, device_));
+    check_driver(driver().retain_primary_context(&context_, device_));
   }
 
   int cores() const { return cores_; }
   int architecture() const { return architecture_; }
 
   // A thread that has made no CUDA runtime call yet has no context.
-  void make_current() const { check(driver().set_context(context_)); }
+  void make_current() const { check_driver(driver().set_context(context_)); }
 
   Handle function_for(const Variant& variant) {
     const std::lock_guard lock(mutex_);
     if (const auto found = functions_.find(variant); found != functions_.end()) return found->second;
     Handle module = nullptr, function = nullptr;
-    check(driver().load_module(&module, cubin_for(variant, architecture_).data()));
-    check(driver().get_function(&function, module, "entry"));
-    check(driver().set_function_attribute(function, kFunctionDynamicSharedBytes, variant.library.threadgroup_bytes));
+    check_driver(driver().load_module(&module, cubin_for(variant, architecture_).data()));
+    check_driver(driver().get_function(&function, module, "entry"));
+    check_driver(
+        driver().set_function_attribute(function, kFunctionDynamicSharedBytes, variant.library.threadgroup_bytes));
     return functions_[variant] = function;
   }
 
  private:
   int attribute(int which) const {
     int value = 0;
-    check(driver().get_attribute(&value, which, device_));
+    check_driver(driver().get_attribute(&value, which, device_));
     return value;
   }
 
@@ -124,7 +125,7 @@ void enqueue(Handle function, const Launch& launch, const Operands& operands, Ha
                                  .stream = stream,
                                  .attributes = &kMayStartEarly,
                                  .attribute_count = starts_early};
-    check(driver().launch(&config, function, arguments, nullptr));
+    check_driver(driver().launch(&config, function, arguments, nullptr));
   });
 }
 
