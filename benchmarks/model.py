@@ -23,9 +23,12 @@ HALF_OF_LLAMA_8B = {
     "max_position_embeddings": 65536,
 }
 CONTEXTS = {"cpu": [(1, 128), (1, 4096)], "mps": [(1, 128), (1, 4096)], "cuda": [(1, 128), (4, 32768)]}  # (B, tokens)
-CHUNK = 4096  # of a prompt, so that activations do not set the peak
-STEPS = 40
-ROUNDS = 8
+SHORT = 1024  # a shorter prompt is timed several times
+STATIC = "stock, static"
+OURS = "ours"
+WITHOUT_CUDNN = "stock, no cuDNN"  # cuDNN plans anew for each length, which can take longer than a whole decode step
+STEPS = 120
+ROUNDS = 24
 
 
 def load(device: str) -> tuple[Any, str]:
@@ -44,18 +47,21 @@ def load(device: str) -> tuple[Any, str]:
 class Side:
     """One way to run the model, with its own cache."""
 
-    def __init__(self, model: Any, attention: str) -> None:
-        self.model, self.attention = model, attention
+    def __init__(self, model: Any, name: str) -> None:
+        self.model, self.name = model, name
+        self.attention = "fm_attn" if name == OURS else "sdpa"
 
     def select(self) -> None:
         self.model.set_attn_implementation(self.attention)
+        torch.backends.cuda.enable_cudnn_sdp(self.name != WITHOUT_CUDNN)
 
     def prefill(self, prompt: torch.Tensor) -> None:
-        self.select()
         config = self.model.config
-        self.cache = hf.Cache(config) if self.attention == "fm_attn" else transformers.DynamicCache(config=config)
-        for chunk in prompt.split(CHUNK, dim=1):
-            self.step(chunk)
+        if self.name == STATIC:
+            self.cache = transformers.StaticCache(config, prompt.shape[1] + STEPS)
+        else:
+            self.cache = hf.Cache(config) if self.name == OURS else transformers.DynamicCache(config=config)
+        self.step(prompt)
 
     def step(self, tokens: torch.Tensor) -> None:
         self.logits = self.model(tokens, past_key_values=self.cache, logits_to_keep=1).logits
@@ -80,31 +86,34 @@ def compare(model: Any, device: str, batch: int, context: int) -> None:
     prompt = torch.randint(model.config.vocab_size, (batch, context), device=device)
     token = prompt[:, :1]
 
-    def whole_run(attention: str) -> None:
-        side = Side(model, attention)
+    def whole_run(name: str) -> None:
+        side = Side(model, name)
+        side.select()
         side.prefill(prompt)
         side.step(token)
 
-    sides = [Side(model, "sdpa"), Side(model, "fm_attn")]
-    peaks = [peak_bytes(device, partial(whole_run, side.attention)) for side in sides]  # which also warms up
-    repeats = 5 if context < CHUNK else 1
-    prefills = [
-        statistics.median(seconds(device, partial(side.prefill, prompt), 1) for _ in range(repeats)) for side in sides
-    ]
-    steps: list[list[float]] = [[], []]
-    for _, (side, times) in itertools.product(range(ROUNDS), zip(sides, steps, strict=True)):
-        side.select()
-        times.append(seconds(device, partial(side.step, token), STEPS // ROUNDS))
+    sides = [Side(model, name) for name in ("stock", *[WITHOUT_CUDNN] * (device == "cuda"), STATIC, OURS)]
+    peaks = [peak_bytes(device, partial(whole_run, side.name)) for side in sides]  # which also warms up
 
-    stock, ours = (side.logits.float() for side in sides)
+    def timed(side: Side, call: Callable[[torch.Tensor], None], tokens: torch.Tensor, repeats: int) -> float:
+        side.select()
+        return seconds(device, partial(call, tokens), repeats)
+
+    rounds = [[timed(side, side.prefill, prompt, 1) for side in sides] for _ in range(15 if context < SHORT else 1)]
+    prefills = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    steps = zip(
+        *([timed(side, side.step, token, STEPS // ROUNDS) for side in sides] for _ in range(ROUNDS)), strict=True
+    )
+    decodes = [statistics.median(times) for times in steps]
+
+    stock, ours = sides[0].logits.float(), sides[-1].logits.float()
     error = ((ours - stock).norm() / stock.norm()).item()
     if not error <= max(16 * torch.finfo(model.dtype).eps, 1e-3):
         raise AssertionError(f"the logits differ by {error:.1e} of their norm")
     print(f"\nB={batch}, {context} tokens; the logits differ by {error:.1e} of their norm")
-    for name, prefill, times, peak in zip(("stock", "ours"), prefills, steps, peaks, strict=True):
-        decoded = batch / statistics.median(times)
-        speeds = f"prefill {batch * context / prefill:8.0f} tokens/s, decode {decoded:6.1f} tokens/s"
-        print(f"  {name:5} {speeds}, peak {peak / 1e6:8.1f} MB beyond the weights", flush=True)
+    for side, prefill, decode, peak in zip(sides, prefills, decodes, peaks, strict=True):
+        speeds = f"prefill {batch * context / prefill:8.0f} tokens/s, decode {batch / decode:6.1f} tokens/s"
+        print(f"  {side.name:15} {speeds}, peak {peak / 1e6:8.1f} MB beyond the weights", flush=True)
 
 
 def main() -> None:

@@ -1,10 +1,13 @@
 """`activate()` and `deactivate()`."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import SIMULATED, same_bits, uniform
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as imported_by_name
 
@@ -128,6 +131,43 @@ def test_an_unsupported_call_goes_to_stock_or_raises_if_strict(reason):
     assert torch.equal(out, expected) and not was_ours
     with fa.activate(strict=True), pytest.raises(NotImplementedError, match=reason):
         call()
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)], ids=["BHTD", "BTHD", "TBHD"])
+@pytest.mark.parametrize("kind", ["plain", "narrow values", "shared keys", "3-D mask", "math"])
+def test_the_result_has_stocks_strides(order, kind):
+    q = uniform(2, 3, 5, 64).permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
+    k = uniform(1 if kind == "shared keys" else 2, 3, 7, 64)
+    arguments = (q, k, k[..., :32] if kind == "narrow values" else k, uniform(3, 5, 7) if kind == "3-D mask" else None)
+    with sdpa_kernel(SDPBackend.MATH) if kind == "math" else contextlib.nullcontext():
+        expected = F.scaled_dot_product_attention(*arguments)
+        with fa.activate(strict=True):
+            torch.testing.assert_close(F.scaled_dot_product_attention(*arguments), expected, check_stride=True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_encoder_that_would_nest_its_input_agrees_at_the_real_positions():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 2, 32, batch_first=True), 1).eval()
+    x, padding = uniform(2, 9, 128), torch.arange(9) >= torch.tensor([[9], [6]])
+    expected, _ = routed(lambda: model(x, src_key_padding_mask=padding))
+    with fa.activate():
+        out, was_ours = routed(lambda: model(x, src_key_padding_mask=padding))
+    assert was_ours
+    torch.testing.assert_close(out[~padding], expected[~padding])
+
+
+def test_export_takes_an_unbounded_length():
+    class Attend(nn.Module):
+        def forward(self, x):
+            return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    with fa.activate():
+        program = torch.export.export(Attend(), (uniform(2, 2, 5, 64),), dynamic_shapes=[{2: torch.export.Dim("t")}])
+        decomposed = program.run_decompositions().module()
+    x = uniform(2, 2, 9, 64)
+    out, was_ours = routed(lambda: decomposed(x))
+    assert was_ours
+    torch.testing.assert_close(out, Attend()(x))
 
 
 def test_a_call_that_does_not_add_up_still_raises():

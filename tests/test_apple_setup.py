@@ -60,7 +60,7 @@ def test_make_demo_passes_over_an_intel_python(mac):
 def test_make_test_runs_the_suite_once_without_the_simulator_or_werror(mac):
     succeeds(mac.run("make", "test"))
     (suite,) = mac.calls(".venv/bin/python")
-    assert suite["arguments"][:2] == ["-m", "pytest"] and "-m" not in suite["arguments"][2:]
+    assert suite["arguments"][:2] == ["-m", "pytest"] and suite["arguments"][-2:] == ["-m", "not long"]
     assert suite["werror"] is None
     assert mac.calls(".venv/bin/clang-format")
 
@@ -94,8 +94,8 @@ def test_the_build_is_for_arm64_alone_and_needs_no_ninja_on_path(mac):
         assert re.findall(r"-arch (\S+)", command) == ["arm64"] and "-mmacosx-version-min=14.0" in command
         assert not re.search(r"(?<!-Xpreprocessor) -fopenmp| -mavx", command), "Apple's clang refuses this flag"
     units = {re.search(r"-c (\S+)", command)[1]: command for command in compiles}
-    assert {unit.split("/")[0] for unit in units} == {"host", "cpu", "metal"}
-    assert all("-Xpreprocessor -fopenmp" in command for unit, command in units.items() if unit.startswith("cpu/"))
+    assert set(units) == {"host.cpp", "cpu.cpp", "metal.mm"}
+    assert "-Xpreprocessor -fopenmp" in units["cpu.cpp"]
     assert f"-L{Path(torch.__file__).resolve().parent / 'lib'} " in link and " -lomp " in link
 
 

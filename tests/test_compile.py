@@ -93,6 +93,12 @@ def test_one_graph_serves_every_size(device, name, backend):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+def test_static_sizes(name):
+    inputs = inputs_of_each_size("cpu")[0]
+    assert_same(torch.compile(FUNCTIONS[name], backend="eager", fullgraph=True)(*inputs), FUNCTIONS[name](*inputs))
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_saved_program_serves_every_size(name):
     first, *others = inputs_of_each_size("cpu")
     loaded = through_a_file(Calling(FUNCTIONS[name]), first, [{2: torch.export.Dim.DYNAMIC}] * 3)

@@ -84,7 +84,10 @@ class Spy(TorchDispatchMode):
         self.names.append(op.name())
         if op.name() == "fm_attn::attention":
             self.calls.append(dict(zip((argument.name for argument in op._schema.arguments), arguments, strict=False)))
-        return op(*arguments, **(keywords or {}))
+        result = op(*arguments, **(keywords or {}))
+        if torch.is_tensor(result) and result.is_cpu and any(torch.is_tensor(x) and not x.is_cpu for x in arguments):
+            self.names.append("a copy to the host")
+        return result
 
 
 def test_causal_sliding_and_left_padded_masks_travel_as_lengths():
@@ -105,7 +108,13 @@ def test_a_decode_step_reads_nothing_back_and_copies_no_cache(gpu, capacity):
         stored = [(layer.store.keys if hasattr(layer, "store") else layer.keys).data_ptr() for layer in cache.layers]
         with Spy() as spy:
             model(inputs["input_ids"][:, 11:], attention_mask=inputs["attention_mask"], past_key_values=cache)
-    assert not {"aten::_local_scalar_dense", "aten::item", "aten::nonzero", "aten::index_select"} & set(spy.names)
+    assert not {
+        "a copy to the host",
+        "aten::_local_scalar_dense",
+        "aten::item",
+        "aten::nonzero",
+        "aten::index_select",
+    } & set(spy.names)
     assert [call["k"].data_ptr() for call in spy.calls] == stored
     assert spy.calls[0]["k"].shape[2] == WINDOW + 16
 
@@ -267,6 +276,57 @@ def test_a_growing_cache_outgrows_its_buffers_and_refuses_another_batch():
         assert_close(torch.cat(logits, dim=1), eager("llama")(tokens).logits[:, 3:])
         with pytest.raises(ValueError, match="the new keys are"):
             model(tokens[:1, :1], past_key_values=cache)
+
+
+def test_a_ring_refuses_a_ready_made_mask():
+    model = ours("mistral")
+    cache = hf.Cache(model.config)
+    model(HOLES, past_key_values=cache)
+    with pytest.raises(ValueError, match="ready-made mask"):
+        model(HOLES[:, :1], attention_mask=torch.zeros(1, 1, 1, 1), past_key_values=cache)
+
+
+def test_a_prefilled_ring_widens_for_long_drafts():
+    model, tokens = ours("gemma2"), torch.randint(2, VOCABULARY, (1, 75))
+    cache = hf.Cache(model.config)
+    with torch.no_grad():
+        model(tokens[:, :40], past_key_values=cache)
+        cache.activate_past_recording(recurrent_states_to_keep=30)
+        model(tokens[:, 45:], past_key_values=cache)
+        cache.crop(-30)
+        assert_close(model(tokens[:, 40:41], past_key_values=cache).logits, eager("gemma2")(tokens).logits[:, 40:41])
+
+
+@pytest.mark.parametrize("capacity", [None, 20])
+def test_a_length_can_be_kept_and_cropped_back_to(capacity):
+    model = ours("gemma2")
+    cache = hf.Cache(model.config, capacity)
+    model(HOLES[:, :5], past_key_values=cache)
+    kept = cache.get_seq_length()
+    model(HOLES[:, 5:], past_key_values=cache)
+    cache.crop(kept - cache.get_seq_length())
+    assert cache.get_seq_length() == 5
+    cache.reset()
+    rows = HOLES if capacity else HOLES[:1]
+    assert_close(model(rows, past_key_values=cache).logits, eager("gemma2")(rows).logits)
+
+
+@pytest.mark.long
+def test_compiled_generation_with_a_chunked_prompt():
+    torch.compiler.reset()
+    inputs, model = left_padded(11), ours("gemma2")
+    config = transformers.CompileConfig(backend="eager", mode=None)
+    config._compile_all_devices = True
+    options = {"past_key_values": hf.Cache(model.config, 40), "compile_config": config, "disable_compile": False}
+    logits = generated_logits(model, inputs, 5, prefill_chunk_size=4, **options)
+    assert_close(logits, generated_logits(eager("gemma2"), inputs, 5))
+
+
+def test_generate_compiles_by_itself_on_a_real_gpu(cuda):
+    torch.compiler.reset()
+    inputs, model = left_padded(11), ours("gemma2", cuda)
+    logits = generated_logits(model, inputs, STEPS, past_key_values=hf.Cache(model.config, 40), disable_compile=False)
+    assert_close(logits, generated_logits(eager("gemma2"), inputs, STEPS))
 
 
 def test_a_prefilled_cache_can_be_copied_and_repeated():

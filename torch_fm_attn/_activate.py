@@ -57,7 +57,8 @@ class _Route:
         if reason:
             out: Tensor = self._stock.call_boxed(keyset, q, k, v, mask, dropout_p, is_causal, **options)
             return out
-        return scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, **options)
+        out = scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, **options)
+        return _laid_out_as_by_stock(out, q, k, mask)
 
     def _log_once(self, q: Tensor, mask: Tensor | None, is_causal: bool, decision: str) -> None:
         """It leaves out the lengths, or every decode step would be news."""
@@ -67,6 +68,17 @@ class _Route:
         if line not in self._logged:
             self._logged.add(line)
             print(line, file=sys.stderr)
+
+
+def _laid_out_as_by_stock(out: Tensor, q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
+    """Callers `.view` the result. Stock's fused kernels follow q's order in memory, and its fallback is contiguous."""
+    if out.dim() != 4 or q.is_contiguous():
+        return out
+    is_plain = out.shape == q.shape and k.dim() == 4 and k.shape[0] == q.shape[0] and q.stride(3) == 1
+    if not is_plain or (mask is not None and mask.dim() == 3) or not torch.backends.cuda.flash_sdp_enabled():
+        return out.contiguous()
+    batch_is_outermost = q.shape[0] == 1 or (q.stride(0) >= q.stride(1) and q.stride(0) >= q.stride(2))
+    return out if batch_is_outermost else torch.empty_like(q).copy_(out)
 
 
 def _separate_graphs(tag: str) -> None:

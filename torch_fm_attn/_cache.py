@@ -287,6 +287,18 @@ class KVCache(nn.Module):
         slots = (self.length - count + torch.arange(count, device=self.length.device)) % self.keys.shape[2]
         return self.keys.index_select(2, slots), self.values.index_select(2, slots)
 
+    def _widen(self, capacity: int) -> None:
+        """Moves a ring's tokens into more slots. Eager only."""
+        length = self._known_length()
+        assert self._ring and length is not None
+        oldest = max(self._host_oldest.read(self._oldest), length - self._ring.slots)
+        kept = self._last_in_order(length - oldest)
+        with torch.inference_mode(False):
+            self.keys, self.values = (rows.new_zeros(*rows.shape[:2], capacity, rows.shape[3]) for rows in kept)
+        self.capacity, self._ring = capacity, Ring(self._ring.window, capacity)
+        self._host_oldest.note(self._oldest.fill_(oldest), oldest)
+        torch.ops.fm_attn.cache_append.default(*kept, self.keys, self.values, self._oldest, True)
+
     def _append_and_attend_a_copy(
         self, ring: Ring, q: Tensor, k: Tensor, v: Tensor, length: int | None, options: dict[str, Any]
     ) -> Any:

@@ -60,7 +60,9 @@ def scaled_dot_product_attention(
 
 def top_left_causal(tokens: int, keys: int) -> dict[str, Any]:
     """`attention` aligns the last query with the last key. Dropping keys, or looking ahead, aligns the first ones."""
-    return {"kv_len": torch.sym_min(tokens, keys), "window_size": (-1, torch.sym_max(tokens - keys, 0))}
+    # Neither adds a guard where it is used, and the Dynamo of torch 2.11 cannot trace sym_min on plain ints.
+    seen = min(tokens, keys) if torch.compiler.is_dynamo_compiling() else torch.sym_min(tokens, keys)
+    return {"kv_len": seen, "window_size": (-1, tokens - seen)}
 
 
 def _is_lower_right(bias: Any, tokens: int, keys: int) -> bool:

@@ -31,14 +31,23 @@ def why_unsupported(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropou
     if any(tensor.is_nested or type(tensor).__name__ not in _OWN_TENSOR_TYPES for tensor in tensors):
         return "a tensor is nested or of a subclass"
     for rows in (q, v):
-        if rows.dim() >= 2 and not (1 <= rows.shape[-1] <= MAX_HEAD_SIZE and rows.shape[-2] <= MAX_TOKENS):
+        if rows.dim() < 2:
+            continue
+        too_long = isinstance(rows.shape[-2], int) and rows.shape[-2] > MAX_TOKENS  # export could not guard on this
+        if too_long or not 1 <= rows.shape[-1] <= MAX_HEAD_SIZE:
             return f"a head size is outside 1 to {MAX_HEAD_SIZE}, or there are more than {MAX_TOKENS} tokens"
     return None
 
 
 def why_slower(q: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
     """Only Metal 4's tensor operations reach the matrix units of an M5, at about four times our tiles' rate."""
-    if not q.is_mps or q.dtype == torch.float32 or mask is not None or not _stock_has_matrix_units():
+    if (
+        not q.is_mps
+        or torch.compiler.is_exporting()
+        or q.dtype == torch.float32
+        or mask is not None
+        or not _stock_has_matrix_units()
+    ):
         return None
     is_plain_prefill = (
         q.dim() >= 2

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._arguments import autocast
 from .._attention import attention_op, call_op, op_arguments
 from .._drop_in import top_left_causal
-from ._masks import Mask
+from ._masks import OUT_OF_ORDER, Mask
 from ._support import NAME
 
 # Models hand these on to their attention, where eager attention ignores them too. What the first two lines describe is
@@ -37,6 +37,10 @@ def _mask_options(
                 f"{_name_of(module)} has {k.shape[2]} keys and a mask for {mask.keys}, so it cannot use {NAME}"
             )
         return mask.options
+    if getattr(k, OUT_OF_ORDER, False):
+        raise ValueError(
+            f"{_name_of(module)} gets a ready-made mask, which the rings of hf.Cache cannot take: use a stock cache"
+        )
     if mask is None:
         is_causal = getattr(module, "is_causal", True) if causal is None else causal
         return top_left_causal(q.shape[2], k.shape[2]) if is_causal and q.shape[2] > 1 else {}
@@ -70,7 +74,7 @@ def attend(
             raise ValueError(f"{_name_of(module)} passes {name}{shown} to its attention, which {NAME} does not support")
 
     q, k, v = autocast(query), autocast(key), autocast(value)
-    options = _mask_options(module, attention_mask, is_causal, q, k)
+    options = _mask_options(module, attention_mask, is_causal, query, key)
     if position_bias is not None or "mask" in options:
         options = options | {"mask": _with_bias(options.get("mask"), position_bias, q.dtype)}
     arguments = op_arguments(q, k, v, scale=scaling, softcap=softcap, sinks=s_aux, **options)

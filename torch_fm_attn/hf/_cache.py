@@ -10,6 +10,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidi
 from .._arguments import integer_at_least
 from .._cache import KVCache, grown
 from .._ring import SPARE_SLOTS
+from ._masks import OUT_OF_ORDER
 from ._support import NAME
 
 
@@ -57,6 +58,7 @@ class _FixedLayer(CacheLayerMixin):
     def _sizes(self) -> dict[str, Any]:
         return {"capacity": self.capacity}
 
+    @torch.compiler.disable(reason="hf.Cache allocates its buffers outside graphs: run the prompt eagerly first")
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         batch, kv_heads, _, head_dim = key_states.shape
         kind: dict[str, Any] = {
@@ -85,15 +87,13 @@ class _FixedLayer(CacheLayerMixin):
             else (keys[..., : sizes[0]], values[..., : sizes[1]])
         )
 
+    @torch.compiler.disable(reason="hf.Cache needs its length on the host, except for one token with a capacity")
     def _length(self) -> int:
-        length = self.store._known_length() if self.is_initialized else 0
-        if length is None:
-            raise ValueError("a ring of hf.Cache takes several tokens at once only in eager mode")
-        return length
+        return self.store._known_length() or 0 if self.is_initialized else 0
 
     def get_seq_length(self) -> int | Tensor:
         """With a capacity it stays on the device, so that one compiled graph serves every step."""
-        return self.store.length if self.is_compileable and self.is_initialized else self._length()
+        return self.store.length.clone() if self.is_compileable and self.is_initialized else self._length()
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.get_max_length(), 0
@@ -102,6 +102,8 @@ class _FixedLayer(CacheLayerMixin):
         return self.capacity or -1
 
     def reset(self) -> None:
+        """Without a capacity, the next batch may have another size."""
+        self.is_initialized &= self.is_compileable
         if self.is_initialized:
             self.store.reset()
 
@@ -139,8 +141,10 @@ class _RingLayer(_FixedLayer):
 
     def activate_past_recording(self, recurrent_states_to_keep: int = 0, **others: Any) -> None:
         """generate() says here how many drafted tokens it may take back."""
-        if not self.is_initialized:
-            self.spare_slots = max(self.spare_slots, recurrent_states_to_keep or 0)
+        if (recurrent_states_to_keep or 0) > self.spare_slots:
+            self.spare_slots = recurrent_states_to_keep
+            if self.is_initialized:
+                self.store._widen(self.sliding_window + self.spare_slots)
 
     def _past(self) -> int:
         return min(self._length(), self.sliding_window - 1)
@@ -149,8 +153,12 @@ class _RingLayer(_FixedLayer):
         past = 0 if key_states.shape[2] == 1 else self._past()
         old = self._without_padding(*self.store._last_in_order(past)) if past else None
         ring = super().update(key_states, value_states)
+        if key_states.shape[2] == 1:
+            if not torch.compiler.is_compiling():
+                setattr(ring[0], OUT_OF_ORDER, True)
+            return ring
         if old is None:
-            return ring if key_states.shape[2] == 1 else (key_states, value_states)
+            return key_states, value_states
         return torch.cat([old[0], key_states], dim=2), torch.cat([old[1], value_states], dim=2)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
@@ -173,7 +181,9 @@ class Cache(transformers.Cache):
             compiles the decode step as it does for a static cache.
     """
 
-    def __init__(self, config: Any, capacity: int | None = None) -> None:
+    def __init__(self, config: Any, capacity: int | None = None, quantize: None = None) -> None:
+        if quantize is not None:
+            raise ValueError(f"quantize is {quantize!r}, but it must be None: there is no quantised cache")
         if config.is_encoder_decoder:
             raise ValueError(
                 f"model type {config.model_type!r} has an encoder, but hf.Cache is for decoder-only models"

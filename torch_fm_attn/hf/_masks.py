@@ -14,6 +14,7 @@ from transformers.masking_utils import (
 
 from ._support import NAME
 
+OUT_OF_ORDER = "fm_attn_out_of_order"  # an attribute that marks a ring's keys, which only a Mask describes
 _SLIDING: Any = sliding_window_causal_mask_function(1)
 
 
