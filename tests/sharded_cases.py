@@ -198,13 +198,27 @@ def two_mesh_axes(_):
 def compiled(mesh):
     """Runs first in its ranks, so the rules must register while the call is being traced."""
     assert "torch_fm_attn.distributed" not in sys.modules
-    attention = torch.compile(fa.attention, fullgraph=True)
-    for kv_heads, placements in [(2, HEADS), (2, BATCH), (3, HEADS)]:
-        q, k, v = make_inputs((12, kv_heads, 8), 3, 12, peaked=True)
-        options = every_option(2, 12, 3, 12)
-        given = [spread(mesh, rows, placements).requires_grad_() for rows in (q, k, v)]
-        out = attention(*given, **{name: spread(mesh, value) for name, value in options.items()})
-        assert_accurate(out.detach().full_tensor(), q, k, v, **options)
+
+    def layer(*rows, **options):
+        return fa.attention(*(by_token.transpose(1, 2) for by_token in rows), **options).transpose(1, 2).flatten(2)
+
+    by_heads, by_tokens = (Shard(2),), (Shard(1),)
+    # A size that changes within a run becomes dynamic. Every rank's shard must change with it: see docs/distributed.md.
+    runs = [
+        (by_heads, [(2, 2, 12), (2, 2, 9), (2, 2, 15)]),
+        (by_heads, [(2, 3, 12), (2, 3, 9)]),
+        (by_tokens, [(2, 2, 9), (2, 2, 13)]),
+        (BATCH, [(3, 2, 12), (7, 2, 12)]),
+    ]
+    for placements, sizes in runs:
+        torch.compiler.reset()
+        run = torch.compile(layer, fullgraph=True)
+        for batch, kv_heads, keys in sizes:
+            q, k, v = make_inputs((12, kv_heads, 8), 4, keys, batch=batch, peaked=True)
+            options = every_option(batch, 12, 4, keys)
+            given = [spread(mesh, rows.transpose(1, 2).contiguous(), placements).requires_grad_() for rows in (q, k, v)]
+            out = run(*given, **{name: spread(mesh, value) for name, value in options.items()})
+            assert_accurate(out.detach().full_tensor().view(batch, 4, 12, 8).transpose(1, 2), q, k, v, **options)
 
 
 if __name__ == "__main__":

@@ -5,9 +5,10 @@ exported program does, must import it.
 """
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor._op_schema import OpSchema, OpSpec, OpStrategy, RuntimeSchemaInfo
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
@@ -61,6 +62,14 @@ def _attention(call: OpSchema) -> OpStrategy:
 def _refusal(call: OpSchema) -> OpStrategy:
     """Lets a backward pass be traced, and reach its own error when it runs."""
     return expand_to_full_mesh_op_strategy(call.get_mesh_from_args(), call, [[Replicate(), Replicate()]])
+
+
+def in_declared_order(out: Tensor) -> Tensor:
+    """The output's strides follow q's. Once redistributed, a rank's own q has others, and a later view would fail."""
+    by_token = cast(DTensor, out.transpose(1, 2))
+    if by_token.is_contiguous() and not by_token.to_local().is_contiguous():
+        return by_token.clone(memory_format=torch.contiguous_format).transpose(1, 2)
+    return out
 
 
 # DTensor caches its decisions. Were the absent arguments left out of the key, a mask could pass for sinks of its shape.
