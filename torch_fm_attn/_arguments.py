@@ -12,12 +12,17 @@ MAX_HEAD_SIZE = 576
 MAX_TOKENS = 1 << 24
 
 
+def is_dtensor(value: object) -> bool:
+    """By name, since `torch.distributed.tensor` is slow to import, and some builds lack it."""
+    return type(value).__name__ == "DTensor"
+
+
 def require_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} is a {type(value).__name__}, but it must be a tensor")
-        if type(value) is not Tensor and type(value).__name__ == "DTensor":
-            from . import distributed  # noqa: F401  (its rules are slow to import, so they wait until needed)
+        if type(value) is not Tensor and is_dtensor(value):
+            from . import distributed  # noqa: F401  (registers the sharding rules)
         # PyTorch would silently drop the tangent.
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
             raise NotImplementedError(f"{name} has a tangent, but torch_fm_attn has no forward-mode derivative")

@@ -9,6 +9,7 @@ from ._arguments import (
     bias_arguments,
     flag,
     int_or_tensor,
+    is_dtensor,
     optional_length,
     optional_number,
     optional_tensor,
@@ -52,6 +53,10 @@ def is_causal_bias(mask: object) -> bool:
 def run_op(op: Any, arguments: tuple[Any, ...], return_lse: bool) -> Tensor | tuple[Tensor, Tensor]:
     wants_lse = flag("return_lse", return_lse)
     out, row_max, row_log_sum = op(*arguments)
+    if type(out) is not Tensor and is_dtensor(out):
+        from .distributed import in_declared_order
+
+        out = in_declared_order(out)
     return (out, row_max + row_log_sum) if wants_lse else out
 
 
