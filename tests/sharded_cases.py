@@ -163,6 +163,14 @@ def a_layer_can_reshape_the_output(mesh):
         assert_accurate(joined.full_tensor().view(2, 4, 12, 8).transpose(1, 2), q, k, v)
 
 
+def gradients_may_be_off(mesh):
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            check(mesh, make_inputs((4, 2, 8), 3, 12), HEADS, **every_option(2, 4, 3, 12))
+            check(mesh, make_inputs((12, 3, 8), 3, 12), HEADS, stays=False)
+            a_layer_can_reshape_the_output(mesh)
+
+
 def parts_merge(mesh):
     q, k, v = make_inputs((4, 2, 8), 3, 10, peaked=True)
     given = [spread(mesh, rows, HEADS) for rows in (q, k, v)]

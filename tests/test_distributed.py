@@ -28,6 +28,7 @@ TWO_RANK_CASES = [
     "other_placements_are_redistributed",
     "the_drop_in_matches_stock",
     "a_layer_can_reshape_the_output",
+    "gradients_may_be_off",
     "parts_merge",
     "mistakes_raise_on_every_rank",
 ]
