@@ -291,7 +291,7 @@ def test_a_prefilled_ring_widens_for_long_drafts():
     cache = hf.Cache(model.config)
     with torch.no_grad():
         model(tokens[:, :40], past_key_values=cache)
-        cache.activate_past_recording(recurrent_states_to_keep=30)
+        cache.layers[0].activate_past_recording(recurrent_states_to_keep=30)
         model(tokens[:, 45:], past_key_values=cache)
         cache.crop(-30)
         assert_close(model(tokens[:, 40:41], past_key_values=cache).logits, eager("gemma2")(tokens).logits[:, 40:41])

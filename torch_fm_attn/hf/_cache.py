@@ -37,6 +37,10 @@ class _GrowingLayer(DynamicLayer):
         self.keys, self.values = keys.narrow(2, 0, length + tokens), values.narrow(2, 0, length + tokens)
         return self.keys, self.values
 
+    def reset(self) -> None:
+        self.keys = self.values = None
+        self.buffers, self.is_initialized = (), False
+
     def _has_room(self, tokens: int) -> bool:
         keys = self.buffers[0]
         return bool(
