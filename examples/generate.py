@@ -21,7 +21,8 @@ def main() -> None:
     chat = [{"role": "user", "content": options.prompt}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(options.device)
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    model.generate(**inputs, max_new_tokens=options.tokens, do_sample=False, streamer=streamer)
+    cache = hf.Cache(model.config)
+    model.generate(**inputs, past_key_values=cache, max_new_tokens=options.tokens, do_sample=False, streamer=streamer)
 
 
 if __name__ == "__main__":

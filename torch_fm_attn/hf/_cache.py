@@ -17,6 +17,8 @@ from ._support import NAME
 class _GrowingLayer(DynamicLayer):
     """Its keys and values are the filled part of larger buffers. The stock methods that replace them still work."""
 
+    keys: Any
+    values: Any
     buffers: tuple[Tensor, ...] = ()
 
     def update(self, key_states: Tensor, value_states: Tensor, *ignored: Any, **options: Any) -> tuple[Tensor, Tensor]:
