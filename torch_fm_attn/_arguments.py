@@ -28,6 +28,12 @@ def require_tensors(**arguments: object) -> None:
             raise NotImplementedError(f"{name} has a tangent, but torch_fm_attn has no forward-mode derivative")
 
 
+def require_rank(name: str, tensor: Tensor, *layout: str) -> None:
+    if tensor.dim() != len(layout):
+        dimensions = f"{len(layout)} dimensions [{', '.join(layout)}]"
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but it must have the {dimensions}")
+
+
 def integer(name: str, value: Any, allowed: str = "an int") -> int:
     if type(value) is not int:
         if isinstance(value, torch.SymInt):

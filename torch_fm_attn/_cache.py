@@ -3,7 +3,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._arguments import DTYPES, MAX_TOKENS, autocast_dtype, flag, integer, integer_at_least, require_tensors
+from ._arguments import (
+    DTYPES,
+    MAX_TOKENS,
+    autocast_dtype,
+    flag,
+    integer,
+    integer_at_least,
+    require_rank,
+    require_tensors,
+)
 from ._attention import attention_op, op_arguments, run_op
 from ._counter import HostCopy
 from ._padding import padded, padded_size, trimmed
@@ -329,6 +338,5 @@ def grown(rows: Tensor, tokens: int) -> Tensor:
 
 def _tokens_of(name: str, rows: Tensor) -> int:
     require_tensors(**{name: rows})
-    if rows.dim() != 4:
-        raise ValueError(f"{name} has shape {list(rows.shape)}, but it must have the 4 dimensions [B, heads, T, D]")
+    require_rank(name, rows, "B", "heads", "T", "D")
     return rows.shape[2]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _native  # noqa: F401
+from ._arguments import require_rank
 
 
 def _require_one_device(*arguments: object) -> None:
@@ -13,12 +14,6 @@ def _require_one_device(*arguments: object) -> None:
     devices = {str(argument.device) for argument in arguments if isinstance(argument, Tensor)}
     if len(devices) > 1:
         raise ValueError(f"the tensors are on {' and '.join(sorted(devices))}, but they must all be on one device")
-
-
-def _require_rank(rank: int, **tensors: Tensor) -> None:
-    for name, tensor in tensors.items():
-        if tensor.dim() != rank:
-            raise ValueError(f"{name} has shape {list(tensor.shape)}, but it must have {rank} dimensions")
 
 
 def _check_example(*arguments: object, **named_arguments: object) -> None:
@@ -43,7 +38,8 @@ def _check_example(*arguments: object, **named_arguments: object) -> None:
 def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object) -> tuple[Tensor, Tensor, Tensor]:
     _require_one_device(q, k, v, *options, *named_options.values())
     _check_example(q, k, v, *options, **named_options)
-    _require_rank(4, q=q, k=k, v=v)
+    for name, rows in (("q", q), ("k", k), ("v", v)):
+        require_rank(name, rows, "B", "heads", "tokens", "head size")
     batch, heads, tokens, _ = q.shape
     dim = v.shape[3]
     if 0 < q.stride(1) < q.stride(2):
@@ -57,7 +53,8 @@ def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object
 @torch.library.register_fake("fm_attn::varlen_attention")
 def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object) -> tuple[Tensor, Tensor, Tensor]:
     _require_one_device(q, k, v, *options, *named_options.values())
-    _require_rank(3, q=q, k=k, v=v)
+    for name, rows in (("q", q), ("k", k), ("v", v)):
+        require_rank(name, rows, "tokens", "heads", "head size")
     tokens, heads, _ = q.shape
     row_max = q.new_empty((heads, tokens), dtype=torch.float32)
     return q.new_empty((tokens, heads, v.shape[2])), row_max, torch.empty_like(row_max)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import int_or_tensor, integer_at_least, optional_number, require_tensors
+from ._arguments import int_or_tensor, integer_at_least, optional_number, require_rank, require_tensors
 from ._rules import depending_on
 
 __all__ = ["decode_plan", "decode_scratch_floats", "flash_decode", "flash_decode_reduce", "flash_prefill", "kv_append"]
@@ -21,12 +21,6 @@ _MAX_SPLITS = 1 << 24
 
 def _ceil_div(value: int, divisor: int) -> int:
     return (value + divisor - 1) // divisor
-
-
-def _require_rank(name: str, tensor: Tensor, *layout: str) -> None:
-    if tensor.dim() != len(layout):
-        dimensions = f"{len(layout)} dimensions [{', '.join(layout)}]"
-        raise ValueError(f"{name} has shape {list(tensor.shape)}, but it must have the {dimensions}")
 
 
 def _call(op: Any, *arguments: object) -> None:
@@ -74,8 +68,8 @@ def flash_decode(
     `out` is three contiguous tensors of those shapes.
     """
     require_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
-    _require_rank("q", q, "H", "D")
-    _require_rank("v_cache", v_cache, "Hkv", "max_seq", "Dv")
+    require_rank("q", q, "H", "D")
+    require_rank("v_cache", v_cache, "Hkv", "max_seq", "Dv")
     n_splits = integer_at_least("n_splits", n_splits, 1)
     if n_splits > _MAX_SPLITS:
         raise ValueError(f"n_splits is {n_splits}, but it must be at most {_MAX_SPLITS}")
@@ -103,7 +97,7 @@ def flash_decode(
 def flash_decode_reduce(m: Tensor, l: Tensor, acc: Tensor, *, out: Tensor | None = None) -> Tensor:  # noqa: E741
     """Merges `flash_decode`'s splits into float32 [H, Dv]. A head whose splits are all empty gives zeros."""
     require_tensors(m=m, l=l, acc=acc)
-    _require_rank("acc", acc, "H", "n_splits", "Dv")
+    require_rank("acc", acc, "H", "n_splits", "Dv")
     if out is None:
         out = acc.new_empty((acc.shape[0], acc.shape[2]), dtype=torch.float32)
     require_tensors(out=out)
@@ -125,8 +119,8 @@ def flash_prefill(
     It never splits the keys, since that takes scratch memory. For a few tokens on a long cache, `attention` is faster.
     """
     require_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
-    _require_rank("q", q, "n", "H", "D")
-    _require_rank("v_cache", v_cache, "Hkv", "max_seq", "Dv")
+    require_rank("q", q, "n", "H", "D")
+    require_rank("v_cache", v_cache, "Hkv", "max_seq", "Dv")
     if out is None:
         out = q.new_empty((q.shape[0], q.shape[1], v_cache.shape[2]))
     require_tensors(out=out)
