@@ -84,6 +84,6 @@ def test_hostile_sequence_starts(gpu, longest, splits):
 def test_hostile_positions(gpu):
     _, k_new, v_new = (x.to(gpu) for x in make_inputs((3, 3, 64), 1, 5, batch=len(HOSTILE)))
     k_cache, v_cache = (torch.zeros(len(HOSTILE), 3, 33, 64).to(gpu) for _ in range(2))
-    torch.ops.fm_attn.cache_append(k_new, v_new, k_cache, v_cache, torch.tensor(HOSTILE).to(gpu))
+    torch.ops.fm_attn.cache_append(k_new, v_new, k_cache, v_cache, 0, torch.tensor(HOSTILE).to(gpu))
     assert not k_cache.cpu().any()
     assert not v_cache.cpu().any()

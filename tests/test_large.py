@@ -37,7 +37,7 @@ def test_an_append_to_a_far_batch_row_changes_only_its_slot(cuda):
     storage = torch.zeros(2**31 + 2**12, dtype=torch.float16, device=cuda)
     k, v = (storage.as_strided((3, 1, 8, 64), (2**30, 512, 64, 1), start) for start in (0, 512))
     ones = torch.ones(3, 1, 1, 64, dtype=torch.float16, device=cuda)
-    torch.ops.fm_attn.cache_append(ones, ones, k, v, torch.tensor([-1, -1, 5], device=cuda))
+    torch.ops.fm_attn.cache_append(ones, ones, k, v, 0, torch.tensor([-1, -1, 5], device=cuda))
     assert k[2, 0, 5].all() and v[2, 0, 5].all()
     assert sum(part.count_nonzero().item() for part in storage.split(2**27)) == 128
 

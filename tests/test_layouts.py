@@ -89,7 +89,7 @@ def test_offsets_past_32_bits(cuda):
     k, v = (storage.as_strided((3, 2, 50, 64), (2**32, 3200, 64, 1), start) for start in (0, 8192))
     q, new_k, new_v = make_inputs((8, 2, 64), 20, 50, batch=3, dtype=torch.float16)
     position = torch.zeros((), dtype=torch.int32, device=cuda)
-    torch.ops.fm_attn.cache_append(new_k.to(cuda), new_v.to(cuda), k, v, position)
+    torch.ops.fm_attn.cache_append(new_k.to(cuda), new_v.to(cuda), k, v, 0, position)
     for rows in (q, q[:, :, :1]):
         assert_accurate(fa.attention(rows.to(cuda), k, v), rows, new_k, new_v)
 

@@ -43,7 +43,7 @@ def samples(device):
         "varlen_attention": [
             (rand(7, 9, 64), rand(9, 3, 64), rand(9, 3, 32), index([0, 2, 6]), index([0, 5, 9]), 4, 5, True)
         ],
-        "cache_append": [(rand(2, 3, 2, 64), rand(2, 3, 2, 32), k, v, index(19), ring) for ring in (False, True)],
+        "cache_append": [(rand(2, 3, 2, 64), rand(2, 3, 2, 32), k, v, 0, index(19), ring) for ring in (False, True)],
         "kv_append": [(*new, *caches, 19), (*new, *caches, 0, index(19))],
         "flash_decode": [(rand(9, 64), *caches, *states, 2, 16, *length) for length in ((20,), (0, index(20)))],
         "flash_decode_reduce": [(*states, rand(9, 64))],

@@ -79,7 +79,9 @@ def optional_tensor(name: str, value: Tensor | None) -> Tensor | None:
 
 
 def optional_length(name: str, value: int | Tensor | None) -> tuple[int | None, Tensor | None]:
-    return (None, value) if value is None or isinstance(value, Tensor) else int_or_tensor(name, value)
+    if value is None or (type(value) is not int and isinstance(value, Tensor)):  # isinstance is slow for Tensor
+        return None, value
+    return integer(name, value, "an int or an integer tensor"), None
 
 
 def bias_arguments(
@@ -106,3 +108,15 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
 def autocast(tensor: Tensor) -> Tensor:
     dtype = autocast_dtype(tensor)
     return tensor if dtype is None else tensor.to(dtype)
+
+
+def are_plain(q: Any, k: Any, v: Any) -> bool:
+    """Whether `require_tensors` and `autocast` have nothing to do. It takes a fraction of their time."""
+    return type(q) is type(k) is type(v) is Tensor and forward_ad._current_level < 0 and autocast_dtype(q) is None
+
+
+def operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if are_plain(q, k, v):
+        return q, k, v
+    require_tensors(q=q, k=k, v=v)
+    return autocast(q), autocast(k), autocast(v)

@@ -5,15 +5,14 @@ from torch import Tensor
 
 from . import _native  # noqa: F401
 from ._arguments import (
-    autocast,
     bias_arguments,
     flag,
     int_or_tensor,
     is_dtensor,
+    operands,
     optional_length,
     optional_number,
     optional_tensor,
-    require_tensors,
 )
 
 attention_op = torch.ops.fm_attn.attention.default
@@ -32,16 +31,22 @@ def op_arguments(
     alibi_slopes: Tensor | None = None,
     kv_len: int | Tensor | None = None,
     kv_start: int | Tensor | None = None,
+    *,
+    check_kv_len: bool = True,
+    ring: bool = False,
 ) -> tuple[Any, ...]:
-    """The attention op's arguments, up to `alibi_slopes`."""
+    """The attention op's arguments. Each costs the dispatcher time, so a run of defaults at the end is left out."""
+    arguments = (q, k, v, flag("causal", causal), optional_number("scale", scale), *optional_length("kv_len", kv_len))
+    if mask is window_size is softcap is sinks is alibi_slopes is kv_start is None and check_kv_len and not ring:
+        return arguments
     if mask is not None and is_causal_bias(mask):
         raise TypeError("mask is a CausalBias, which holds no data: pass causal=True")
     return (
-        *(q, k, v, flag("causal", causal), optional_number("scale", scale)),
-        *optional_length("kv_len", kv_len),
+        *arguments,
         *((0, None) if kv_start is None else int_or_tensor("kv_start", kv_start)),
         optional_tensor("mask", mask),
         *bias_arguments(window_size, softcap, sinks, alibi_slopes),
+        *(check_kv_len, ring),
     )
 
 
@@ -50,8 +55,12 @@ def is_causal_bias(mask: object) -> bool:
     return type(mask).__name__ == "CausalBias"
 
 
+def needs_gradient(arguments: tuple[Any, ...]) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+
+
 def call_op(op: Any, arguments: tuple[Any, ...]) -> Any:
-    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled() or needs_gradient(arguments):
         return op(*arguments)
     with torch._C._AutoDispatchBelowAutograd():  # the autograd rule is Python, and costs more than the op itself
         return op(*arguments)
@@ -107,6 +116,6 @@ def attention(  # type: ignore[misc]
         kv_start: Only the slots from it on count, as with left padding. It takes the same forms.
         return_lse: Also return each row's log of the sum of exponentials, float32 [B, H, T].
     """
-    require_tensors(q=q, k=k, v=v)
     options = (causal, scale, mask, window_size, softcap, sinks, alibi_slopes, kv_len, kv_start)
-    return run_op(attention_op, op_arguments(autocast(q), autocast(k), autocast(v), *options), return_lse)
+    q, k, v = operands(q, k, v)
+    return run_op(attention_op, op_arguments(q, k, v, *options), return_lse)

@@ -220,7 +220,7 @@ class KVCache(nn.Module):
         k, v = (
             self._stored(name, rows.detach() if rows.requires_grad else rows) for name, rows in (("k", k), ("v", v))
         )
-        torch.ops.fm_attn.cache_append.default(k, v, keys, values, self.length, self._ring is not None)
+        torch.ops.fm_attn.cache_append.default(k, v, keys, values, 0, self.length, self._ring is not None)
         if grows:
             self.keys, self.values = keys, values
 
@@ -269,12 +269,8 @@ class KVCache(nn.Module):
                 raise ValueError(f"mask covers {mask.shape[-1]} keys, but it must cover the {kv_len} tokens so far")
             covered = min(mask.shape[-1], keys.shape[2])
             keys, values, options["mask"] = keys[:, :, :covered], values[:, :, :covered], mask[..., :covered]
-        check_kv_len = False  # an overfull cache gives NaN on every device
-        return (
-            *op_arguments(self._stored("q", q), keys, values, kv_len=kv_len, **options),
-            check_kv_len,
-            self._ring is not None,
-        )
+        options |= {"check_kv_len": False, "ring": self._ring is not None}  # an overfull cache gives NaN on the CPU too
+        return op_arguments(self._stored("q", q), keys, values, kv_len=kv_len, **options)
 
     def _check_attention(self, q: Tensor, kv_len: int, options: dict[str, Any]) -> None:
         """Raises now what attending would raise after the write. The slots may still have to grow."""
@@ -306,7 +302,7 @@ class KVCache(nn.Module):
             self.keys, self.values = (rows.new_zeros(*rows.shape[:2], capacity, rows.shape[3]) for rows in kept)
         self.capacity, self._ring = capacity, Ring(self._ring.window, capacity)
         self._host_oldest.note(self._oldest.fill_(oldest), oldest)
-        torch.ops.fm_attn.cache_append.default(*kept, self.keys, self.values, self._oldest, True)
+        torch.ops.fm_attn.cache_append.default(*kept, self.keys, self.values, oldest, None, True)
 
     def _append_and_attend_a_copy(
         self, ring: Ring, q: Tensor, k: Tensor, v: Tensor, length: int | None, options: dict[str, Any]
@@ -321,8 +317,10 @@ class KVCache(nn.Module):
             "kv_len": torch.where(self.length >= 0, keys.shape[2], -1),
             "kv_start": counted_from(self.length - past, options.get("kv_start")),
         }
-        arguments = op_arguments(self._stored("q", q), keys, values, **self._options(options) | lengths)
-        return self._run((*arguments, False), options)
+        arguments = op_arguments(
+            self._stored("q", q), keys, values, check_kv_len=False, **self._options(options) | lengths
+        )
+        return self._run(arguments, options)
 
 
 def grown(rows: Tensor, tokens: int) -> Tensor:
@@ -332,7 +330,8 @@ def grown(rows: Tensor, tokens: int) -> Tensor:
     """
     with torch.inference_mode(False):
         buffer = rows.new_empty(*rows.shape[:2], min(tokens + tokens // 8 + 32, MAX_TOKENS), rows.shape[3])
-    buffer[:, :, : rows.shape[2]] = rows
+    if rows.shape[2]:
+        buffer[:, :, : rows.shape[2]] = rows
     return buffer
 
 

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import autocast, bias_arguments, flag, integer, optional_length, optional_number, require_tensors
+from ._arguments import bias_arguments, flag, integer, operands, optional_length, optional_number, require_tensors
 from ._attention import run_op
 
 
@@ -36,9 +36,9 @@ def varlen_attention(
         max_seqlen_q, max_seqlen_k: Bounds on a sequence's queries and keys.
         kv_len: How many of each sequence's keys count, if not all.
     """
-    require_tensors(q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    require_tensors(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     arguments = (
-        *(autocast(q), autocast(k), autocast(v), cu_seqlens_q, cu_seqlens_k),
+        *(*operands(q, k, v), cu_seqlens_q, cu_seqlens_k),
         *(integer("max_seqlen_q", max_seqlen_q), integer("max_seqlen_k", max_seqlen_k)),
         *(flag("causal", causal), optional_number("scale", scale), *optional_length("kv_len", kv_len)),
         *bias_arguments(window_size, softcap, sinks, alibi_slopes),

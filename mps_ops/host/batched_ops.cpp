@@ -98,13 +98,22 @@ AppendCall checked_append(const at::Tensor& k_new, const at::Tensor& v_new, cons
 }
 
 void cache_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tensor& k_cache,
-                  const at::Tensor& v_cache, const at::Tensor& position, bool ring) {
+                  const at::Tensor& v_cache, int64_t position, const OptionalTensor& position_tensor, bool ring) {
   check_rank({"k_new", k_new}, 4, "[B, Hkv, T, D]");
   check_rank({"v_new", v_new}, 4, "[B, Hkv, T, Dv]");
   check_rank({"k_cache", k_cache}, 4, "[B, Hkv, S, D]");
   check_rank({"v_cache", v_cache}, 4, "[B, Hkv, S, Dv]");
   AppendCall call = checked_append(k_new, v_new, k_cache, v_cache, ring);
-  call.position.per_row = checked_lengths({"position", position}, {"k_cache", k_cache}, k_cache.size(0), std::nullopt);
+  const int64_t slots = k_cache.size(2);
+  if (position_tensor) {
+    TORCH_CHECK_VALUE(position == 0, "position and position_tensor are both given, but only one may be");
+    call.position.per_row =
+        checked_lengths({"position", *position_tensor}, {"k_cache", k_cache}, k_cache.size(0), std::nullopt);
+  } else {
+    check_length("position", position,
+                 ring ? LengthRange{} : LengthRange{slots - k_new.size(2), "so that the new tokens fit in k_cache"});
+    call.position.offset += int(position % std::max<int64_t>(slots, 1));
+  }
   mark_written(k_cache);
   mark_written(v_cache);
   execute(call);

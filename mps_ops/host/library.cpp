@@ -32,8 +32,8 @@ TORCH_LIBRARY(fm_attn, library) {
       "SymInt window_left=-1, SymInt window_right=-1, float? softcap=None, Tensor? sinks=None, "
       "Tensor? alibi_slopes=None) -> (Tensor out, Tensor row_max, Tensor row_log_sum)");
   define(
-      "cache_append(Tensor k_new, Tensor v_new, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor position, "
-      "bool ring=False) -> ()");
+      "cache_append(Tensor k_new, Tensor v_new, Tensor(a!) k_cache, Tensor(b!) v_cache, SymInt position=0, "
+      "Tensor? position_tensor=None, bool ring=False) -> ()");
   define(
       "kv_append(Tensor k_new, Tensor v_new, Tensor(a!) k_cache, Tensor(b!) v_cache, SymInt pos0=0, "
       "Tensor? pos0_tensor=None) -> ()");

@@ -51,7 +51,7 @@ AppendCall checked_append(const at::Tensor& k_new, const at::Tensor& v_new, cons
                           const at::Tensor& v_cache, bool wraps);
 
 void cache_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tensor& k_cache,
-                  const at::Tensor& v_cache, const at::Tensor& position, bool ring);
+                  const at::Tensor& v_cache, int64_t position, const OptionalTensor& position_tensor, bool ring);
 
 // Packed, in packed_ops.cpp.
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._arguments import autocast
+from .._arguments import operands
 from .._attention import attention_op, call_op, op_arguments
 from .._drop_in import top_left_causal
 from ._masks import OUT_OF_ORDER, Mask
@@ -73,10 +73,9 @@ def attend(
             shown = "" if isinstance(given, Tensor) else f"={given!r}"
             raise ValueError(f"{_name_of(module)} passes {name}{shown} to its attention, which {NAME} does not support")
 
-    q, k, v = autocast(query), autocast(key), autocast(value)
+    q, k, v = operands(query, key, value)
     options = _mask_options(module, attention_mask, is_causal, query, key)
     if position_bias is not None or "mask" in options:
         options = options | {"mask": _with_bias(options.get("mask"), position_bias, q.dtype)}
     arguments = op_arguments(q, k, v, scale=scaling, softcap=softcap, sinks=s_aux, **options)
-    check_kv_len, ring = True, isinstance(attention_mask, Mask) and attention_mask.ring
-    return call_op(attention_op, (*arguments, check_kv_len, ring))[0].transpose(1, 2).contiguous(), None
+    return call_op(attention_op, arguments)[0].transpose(1, 2).contiguous(), None

@@ -13,41 +13,44 @@ from .._ring import SPARE_SLOTS
 from ._masks import OUT_OF_ORDER
 from ._support import NAME
 
+_append = torch.ops.fm_attn.cache_append.default
+
 
 class _GrowingLayer(DynamicLayer):
     """Its keys and values are the filled part of larger buffers. The stock methods that replace them still work."""
 
     keys: Any
     values: Any
+    is_initialized: bool
     buffers: tuple[Tensor, ...] = ()
+    _filled: Tensor | None = None  # the keys as `update` left them
 
     def update(self, key_states: Tensor, value_states: Tensor, *ignored: Any, **options: Any) -> tuple[Tensor, Tensor]:
-        length, tokens = self.get_seq_length(), key_states.shape[2]
-        if length == 0:
-            self.lazy_initialization(key_states, value_states)
-            self.keys, self.values = key_states[:, :, :0], value_states[:, :, :0]
-        if length == 0 or not self._has_room(length + tokens):
-            self.buffers = grown(self.keys.detach(), length + tokens), grown(self.values.detach(), length + tokens)
+        if key_states.requires_grad or value_states.requires_grad:  # a write in place would cut off their gradients
+            return super().update(key_states, value_states)
+        if not self.is_initialized or not self.keys.numel():
+            self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
+            self.keys, self.values = key_states.narrow(2, 0, 0), value_states.narrow(2, 0, 0)
+        length = self.keys.shape[2]
+        end = length + key_states.shape[2]
+        if self.keys is not self._filled or end > self.buffers[0].shape[2]:
+            self._make_room(end)
         keys, values = self.buffers
-        if (key_states.shape[:2], key_states.dtype) != (keys.shape[:2], keys.dtype):  # copy_ would broadcast or cast
-            raise ValueError(
-                f"the new keys are {key_states.dtype} {list(key_states.shape)}, "
-                f"but hf.Cache holds {keys.dtype} {list(self.keys.shape)}"
-            )
-        keys.narrow(2, length, tokens).copy_(key_states)
-        values.narrow(2, length, tokens).copy_(value_states)
-        self.keys, self.values = keys.narrow(2, 0, length + tokens), values.narrow(2, 0, length + tokens)
+        _append(key_states, value_states, keys, values, length)
+        self._filled = self.keys = keys.narrow(2, 0, end)
+        self.values = values.narrow(2, 0, end)
         return self.keys, self.values
 
     def reset(self) -> None:
-        self.keys = self.values = None
+        self.keys = self.values = self._filled = None
         self.buffers, self.is_initialized = (), False
 
-    def _has_room(self, tokens: int) -> bool:
-        keys = self.buffers[0]
-        return bool(
-            self.keys.data_ptr() == keys.data_ptr() and self.keys.shape[0] == keys.shape[0] and tokens <= keys.shape[2]
-        )
+    def _make_room(self, tokens: int) -> None:
+        """After a crop the buffers still serve."""
+        old = self.buffers[0] if self.buffers else None
+        starts_them = old is not None and (self.keys.data_ptr(), len(self.keys)) == (old.data_ptr(), len(old))
+        if not starts_them or tokens > self.buffers[0].shape[2]:
+            self.buffers = grown(self.keys.detach(), tokens), grown(self.values.detach(), tokens)
 
 
 class _FixedLayer(CacheLayerMixin):

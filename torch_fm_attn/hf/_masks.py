@@ -27,11 +27,10 @@ class Mask:
 
     ndim = 4  # transformers takes anything of this rank as a finished mask
 
-    def __init__(self, model_type: str, options: dict[str, Any], keys: int | None = None, ring: bool = False) -> None:
+    def __init__(self, model_type: str, options: dict[str, Any], keys: int | None = None) -> None:
         self.model_type = model_type
         self.options = options
         self.keys = keys  # how many the lengths count on
-        self.ring = ring
 
     def _refuse(self, *operands: object) -> NoReturn:
         raise MaskTouched(f"model type {self.model_type!r} works on its attention mask itself, so it cannot use {NAME}")
@@ -97,12 +96,14 @@ def _causal_mask(
 ) -> Mask:
     ring = kv_offset < 0
     origin, window = (0, min(window or keys, -kv_offset)) if ring else (kv_offset, window)
-    options: dict[str, Any] = {"causal": True, "kv_len": tokens - origin, "window_size": window and (window - 1, 0)}
+    options: dict[str, Any] = {"causal": True, "kv_len": tokens - origin}
+    if window:
+        options |= {"window_size": (window - 1, 0), "ring": ring}
     if padding is None:
-        return Mask(model_type, options, keys, ring)
+        return Mask(model_type, options, keys)
     options["kv_start"] = (_first_real(padding) - origin).clamp(min=0)
     if _is_known_to_pad_on_the_left(padding, tokens, queries):
-        return Mask(model_type, options, keys, ring)
+        return Mask(model_type, options, keys)
     if not ring:
         return Mask(model_type, options | {"mask": _key_mask(padding, keys, origin)}, keys)
     # A ring takes no mask, but one query may read its slots in any order.
