@@ -11,6 +11,9 @@ void attend(const AttentionCall& call, const AttentionResults& results);
 // Takes the sequences one at a time. Their starts and lengths have been checked.
 void attend_packed(const AttentionCall& call, const AttentionResults& results);
 
+// The last stride of q, k, v, `out` and `grad_out` is 1. There may be no keys.
+void differentiate(const BackwardCall& call, const Gradients& gradients);
+
 void reduce(const ReduceCall& call);
 
 void append(const AppendCall& call);

@@ -22,7 +22,8 @@ AttentionCall checked_attention(const at::Tensor& q, const at::Tensor& k, const 
                                 const OptionalTensor& kv_len_tensor, int64_t kv_start,
                                 const OptionalTensor& kv_start_tensor, const OptionalTensor& mask, int64_t window_left,
                                 int64_t window_right, std::optional<double> softcap, const OptionalTensor& sinks,
-                                const OptionalTensor& alibi_slopes, bool check_kv_len, bool ring) {
+                                const OptionalTensor& alibi_slopes, bool check_kv_len, bool ring, double dropout_p,
+                                const OptionalTensor& dropout_seed) {
   check_rank({"q", q}, 4, "[B, H, T, D]");
   check_rank({"k", k}, 4, "[B, Hkv, S, D]");
   check_rank({"v", v}, 4, "[B, Hkv, S, Dv]");
@@ -30,7 +31,8 @@ AttentionCall checked_attention(const at::Tensor& q, const at::Tensor& k, const 
   TORCH_CHECK_VALUE(!(kv_len && kv_len_tensor), "kv_len and kv_len_tensor are both given, but only one may be");
   TORCH_CHECK_VALUE(!(kv_start && kv_start_tensor), "kv_start and kv_start_tensor are both given, but only one may be");
   const int64_t batch = q.size(0), keys = k.size(2);
-  TORCH_CHECK_VALUE(!(ring && (mask || keys == 0)), "ring is set, so k must have a slot and there can be no mask");
+  TORCH_CHECK_VALUE(!(ring && (mask || dropout_p > 0 || keys == 0)),
+                    "ring is set, so k must have a slot and there can be no mask or dropout");
 
   const LengthRange range = ring ? LengthRange{kMaxRingPosition, "the last position that a ring can count"}
                                  : LengthRange{keys, "the number of keys in k"};
@@ -42,6 +44,7 @@ AttentionCall checked_attention(const at::Tensor& q, const at::Tensor& k, const 
                      .key_limit = int(keys),
                      .reach = checked_reach(causal, window_left, window_right),
                      .scoring = checked_scoring(q, batch, scale, softcap, sinks, alibi_slopes),
+                     .dropout = checked_dropout(dropout_p, dropout_seed, q),
                      .is_ring = ring};
   if (mask) call.scoring.mask = checked_mask(*mask, q, keys);
   if (kv_start_tensor) {
@@ -53,17 +56,19 @@ AttentionCall checked_attention(const at::Tensor& q, const at::Tensor& k, const 
   return call;
 }
 
-// The output follows q's memory order. The fake implementation must give the same strides.
+at::Tensor empty_rows(const at::Tensor& like, int64_t columns, at::Device device) {
+  const int64_t batch = like.size(0), heads = like.size(1), tokens = like.size(2);
+  const at::TensorOptions options = like.options().device(device);
+  if (!(0 < like.stride(1) && like.stride(1) < like.stride(2)))
+    return at::empty({batch, heads, tokens, columns}, options);
+  return at::empty_strided({batch, heads, tokens, columns}, {tokens * heads * columns, columns, heads * columns, 1},
+                           options);
+}
+
 AttentionResults empty_results(const AttentionCall& call, at::Device device) {
-  const at::Tensor& q = call.q;
-  const int64_t batch = q.size(0), heads = q.size(1), tokens = q.size(2), dim = call.v.size(3);
-  const at::TensorOptions options = q.options().device(device);
-  const bool tokens_outermost = 0 < q.stride(1) && q.stride(1) < q.stride(2);
-  return {tokens_outermost
-              ? at::empty_strided({batch, heads, tokens, dim}, {tokens * heads * dim, dim, heads * dim, 1}, options)
-              : at::empty({batch, heads, tokens, dim}, options),
-          at::empty({batch, heads, tokens}, options.dtype(at::kFloat)),
-          at::empty({batch, heads, tokens}, options.dtype(at::kFloat))};
+  const at::IntArrayRef rows = call.q.sizes().slice(0, 3);
+  const at::TensorOptions floats = at::TensorOptions(device).dtype(at::kFloat);
+  return {empty_rows(call.q, call.v.size(3), device), at::empty(rows, floats), at::empty(rows, floats)};
 }
 
 Outputs attention(AttentionCall call) {

@@ -48,6 +48,14 @@ struct Scoring {
   at::Tensor slopes = {};  // [B, H]
 };
 
+// See kernels/dropout.h.
+struct Dropout {
+  at::Tensor seed = {};    // an int64 scalar; undefined for no dropout
+  uint32_t threshold = 0;  // see Lottery
+  float kept_share = 1;    // 1 - dropout_p, which the kept probabilities are divided by
+  int first_batch = 0;     // the number that batch row 0 has in the lottery, for a part of a larger call
+};
+
 struct AttentionCall {
   at::Tensor q;  // [B, H, T, D]
   at::Tensor k;  // [B, Hkv, S, D]
@@ -57,6 +65,8 @@ struct AttentionCall {
   int key_limit;  // the largest valid kv_len, at most S. A batch row with invalid lengths gives NaN.
   Reach reach;
   Scoring scoring;
+  Dropout dropout = {};
+  int later_tokens = 0;  // queries that follow q's own, for a part of a larger call
   bool is_ring = false;  // position p lies in slot p % S, and kv_len has no limit
   std::optional<PackedSequences> packed = std::nullopt;
   std::optional<FixedSplits> fixed_splits = std::nullopt;
@@ -72,6 +82,24 @@ struct AttentionResults {
   at::Tensor out;
   at::Tensor row_max;  // contiguous float32 [B, H, T] or [B, H, splits]; undefined when not wanted
   at::Tensor row_sum;  // likewise
+};
+
+// The call is no ring, has no fixed splits, and its head sizes are at most 256.
+struct BackwardCall {
+  AttentionCall forward;
+  AttentionResults results;  // all three, as the forward call gave them
+  at::Tensor grad_out;       // [B, H, T, Dv] in q's dtype
+  at::Tensor grad_lse;       // contiguous float32 [B, H, T]; undefined for zeros
+};
+
+// An undefined one is not wanted. Those of q, k and v are shaped and typed as they are, with a last stride of 1, and
+// every element is written: zeros for a slot that no query sees, and NaN for a batch row with invalid lengths.
+struct Gradients {
+  at::Tensor row_delta;  // contiguous float32 [B, H, T], always wanted: each row's grad_out . out - grad_lse
+  at::Tensor q = {};
+  at::Tensor k = {};  // both of k and v, or neither
+  at::Tensor v = {};
+  at::Tensor scores = {};  // of the logits, only with q: contiguous float32 [B, H, T, S] that arrives as zeros
 };
 
 // Merges the results of fixed splits. All four are float32.

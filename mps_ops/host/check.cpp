@@ -53,6 +53,12 @@ void check_alike(std::initializer_list<Argument> arguments) {
   }
 }
 
+void check_float32(Argument argument, Argument reference) {
+  check_same_device(argument, reference);
+  TORCH_CHECK_TYPE(argument.tensor.scalar_type() == at::kFloat, argument.name, " has dtype ", dtype_of(argument.tensor),
+                   ", but it must be float32");
+}
+
 bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
   return a.is_alias_of(b) && at::get_overlap_status(a, b) != at::MemOverlapStatus::No;
 }

@@ -30,6 +30,9 @@ void check_alike(std::initializer_list<Argument> arguments);
 
 void check_same_device(Argument argument, Argument reference);
 
+// It is also on the reference's device.
+void check_float32(Argument argument, Argument reference);
+
 // False only if the two certainly share no memory.
 bool may_overlap(const at::Tensor& a, const at::Tensor& b);
 

@@ -49,6 +49,18 @@ void execute(AttentionCall call, const AttentionResults& results) {
   gpu_for(device).run(plan, operands, device);
 }
 
+void execute(BackwardCall call, const Gradients& gradients) {
+  if (call.grad_out.numel() == 0) {
+    if (gradients.k.defined()) gradients.k.zero_(), gradients.v.zero_();
+    return;
+  }
+  for (at::Tensor* rows : {&call.forward.q, &call.forward.k, &call.forward.v, &call.grad_out, &call.results.out}) {
+    if (!is_readable_in_place(*rows)) *rows = readable_copy(*rows);
+  }
+  TORCH_CHECK_NOT_IMPLEMENTED(call.grad_out.is_cpu(), "no GPU backward");
+  cpu::differentiate(call, gradients);
+}
+
 void execute(const ReduceCall& call) {
   if (call.out.numel() == 0) return;
   const at::Device device = call.out.device();

@@ -6,6 +6,7 @@
 namespace fm {
 
 void execute(AttentionCall call, const AttentionResults& results);
+void execute(BackwardCall call, const Gradients& gradients);
 void execute(const ReduceCall& call);
 void execute(const AppendCall& call);
 

@@ -61,7 +61,7 @@ void tune(std::string profile, c10::Dict<std::string, double> settings) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fm_attn_internal, library) {
-  const std::string arguments = kAttentionSchema;
+  const std::string arguments = c10::str("(", kAttentionSchema, ")");
   library.def(("check_attention" + arguments + " -> ()").c_str(), &After<checked_attention, do_nothing>::call);
   library.def(("explain" + arguments + " -> str").c_str(), &After<checked_attention, explain>::call);
   library.def("check_head_size(str name, int size) -> ()",

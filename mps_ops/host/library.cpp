@@ -11,8 +11,12 @@ namespace {
 void implement(torch::Library& library) {
   using Attention = After<checked_attention, attention>;
   using VarlenAttention = After<checked_varlen, varlen_attention>;
+  using Backward = AfterSaved<checked_attention, attention_backward>;
+  using VarlenBackward = AfterSaved<checked_varlen, varlen_attention_backward>;
   library.impl("attention", TORCH_FN(Attention::call));
   library.impl("varlen_attention", TORCH_FN(VarlenAttention::call));
+  library.impl("attention_backward", TORCH_FN(Backward::call));
+  library.impl("varlen_attention_backward", TORCH_FN(VarlenBackward::call));
   library.impl("cache_append", TORCH_FN(cache_append));
   library.impl("kv_append", TORCH_FN(kv_append));
   library.impl("flash_decode", TORCH_FN(flash_decode));
@@ -25,12 +29,12 @@ void implement(torch::Library& library) {
 TORCH_LIBRARY(fm_attn, library) {
   library.set_python_module("torch_fm_attn._rules");
   const auto define = [&](const std::string& schema) { library.def(schema.c_str(), {at::Tag::pt2_compliant_tag}); };
-  define(c10::str("attention", kAttentionSchema, " -> (Tensor out, Tensor row_max, Tensor row_log_sum)"));
-  define(
-      "varlen_attention(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor? cu_seqlens_k, SymInt max_seqlen_q, "
-      "SymInt max_seqlen_k, bool causal=False, float? scale=None, SymInt? kv_len=None, Tensor? kv_len_tensor=None, "
-      "SymInt window_left=-1, SymInt window_right=-1, float? softcap=None, Tensor? sinks=None, "
-      "Tensor? alibi_slopes=None) -> (Tensor out, Tensor row_max, Tensor row_log_sum)");
+  for (const auto& [name, arguments] :
+       {std::pair{"attention", kAttentionSchema}, {"varlen_attention", kVarlenSchema}}) {
+    define(c10::str(name, "(", arguments, ") -> (Tensor out, Tensor row_max, Tensor row_log_sum)"));
+    define(c10::str(name, "_backward(", kSavedSchema, arguments,
+                    ") -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor row_delta, Tensor grad_mask)"));
+  }
   define(
       "cache_append(Tensor k_new, Tensor v_new, Tensor(a!) k_cache, Tensor(b!) v_cache, SymInt position=0, "
       "Tensor? position_tensor=None, bool ring=False) -> ()");

@@ -21,26 +21,58 @@ struct After<check, then> {
   static auto call(Arguments... arguments) { return then(check(arguments...)); }
 };
 
+// What a backward op takes before its forward op's arguments. `mask_shape` asks for the gradient of the mask.
+constexpr char kSavedSchema[] =
+    "Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor row_max, Tensor row_log_sum, SymInt[]? mask_shape, ";
+
+struct Saved {
+  const at::Tensor& grad_out;
+  const OptionalTensor& grad_lse;
+  const at::Tensor& out;
+  const at::Tensor& row_max;
+  const at::Tensor& row_log_sum;
+  at::OptionalIntArrayRef mask_shape;
+};
+
+// Like `After`, with those arguments first.
+template <auto check, auto then>
+struct AfterSaved;
+
+template <typename... Arguments, AttentionCall (*check)(Arguments...), auto then>
+struct AfterSaved<check, then> {
+  static auto call(const at::Tensor& grad_out, const OptionalTensor& grad_lse, const at::Tensor& out,
+                   const at::Tensor& row_max, const at::Tensor& row_log_sum, at::OptionalIntArrayRef mask_shape,
+                   Arguments... arguments) {
+    return then({grad_out, grad_lse, out, row_max, row_log_sum, mask_shape}, check(arguments...));
+  }
+};
+
 // Batched, in batched_ops.cpp.
 
 // With check_kv_len off, a kv_len_tensor out of range gives NaN on the CPU too, as it always does on a GPU. With ring
 // on, position p lies in slot p % S, and only the last S positions count.
 constexpr char kAttentionSchema[] =
-    "(Tensor q, Tensor k, Tensor v, bool causal=False, float? scale=None, SymInt? kv_len=None, "
+    "Tensor q, Tensor k, Tensor v, bool causal=False, float? scale=None, SymInt? kv_len=None, "
     "Tensor? kv_len_tensor=None, SymInt kv_start=0, Tensor? kv_start_tensor=None, Tensor? mask=None, "
     "SymInt window_left=-1, SymInt window_right=-1, float? softcap=None, Tensor? sinks=None, "
-    "Tensor? alibi_slopes=None, bool check_kv_len=True, bool ring=False)";
+    "Tensor? alibi_slopes=None, bool check_kv_len=True, bool ring=False, float dropout_p=0., "
+    "Tensor? dropout_seed=None";
 
 AttentionCall checked_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, bool causal,
                                 std::optional<double> scale, std::optional<int64_t> kv_len,
                                 const OptionalTensor& kv_len_tensor, int64_t kv_start,
                                 const OptionalTensor& kv_start_tensor, const OptionalTensor& mask, int64_t window_left,
                                 int64_t window_right, std::optional<double> softcap, const OptionalTensor& sinks,
-                                const OptionalTensor& alibi_slopes, bool check_kv_len, bool ring);
+                                const OptionalTensor& alibi_slopes, bool check_kv_len, bool ring, double dropout_p,
+                                const OptionalTensor& dropout_seed);
 
 // Checks the tensor, for `rows` batch rows, or else the number.
 Length checked_kv_len(int64_t kv_len, const OptionalTensor& kv_len_tensor, const at::Tensor& q, int64_t rows,
                       LengthRange range, bool reads_tensor);
+
+// Dense, with `columns` in each row, and with the heads and tokens of `like` in the same order in memory. The fake
+// implementations must give the same strides.
+at::Tensor empty_rows(const at::Tensor& like, int64_t columns, at::Device device);
 
 AttentionResults empty_results(const AttentionCall& call, at::Device device);
 
@@ -55,14 +87,28 @@ void cache_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Te
 
 // Packed, in packed_ops.cpp.
 
+constexpr char kVarlenSchema[] =
+    "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor? cu_seqlens_k, SymInt max_seqlen_q, "
+    "SymInt max_seqlen_k, bool causal=False, float? scale=None, SymInt? kv_len=None, Tensor? kv_len_tensor=None, "
+    "SymInt window_left=-1, SymInt window_right=-1, float? softcap=None, Tensor? sinks=None, "
+    "Tensor? alibi_slopes=None, float dropout_p=0., Tensor? dropout_seed=None";
+
 AttentionCall checked_varlen(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                              const at::Tensor& cu_seqlens_q, const OptionalTensor& cu_seqlens_k, int64_t max_seqlen_q,
                              int64_t max_seqlen_k, bool causal, std::optional<double> scale,
                              std::optional<int64_t> kv_len, const OptionalTensor& kv_len_tensor, int64_t window_left,
                              int64_t window_right, std::optional<double> softcap, const OptionalTensor& sinks,
-                             const OptionalTensor& alibi_slopes);
+                             const OptionalTensor& alibi_slopes, double dropout_p, const OptionalTensor& dropout_seed);
 
 Outputs varlen_attention(AttentionCall call);
+
+// Gradients, in backward_ops.cpp. The fourth result is each row's grad_out . out - grad_lse, from which the sinks'
+// gradient follows. The last is empty unless the mask's was asked for.
+
+using BackwardOutputs = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
+
+BackwardOutputs attention_backward(const Saved& saved, AttentionCall forward);
+BackwardOutputs varlen_attention_backward(const Saved& saved, AttentionCall forward);
 
 // Single-sequence, in sequence_ops.cpp.
 

@@ -63,6 +63,15 @@ Scoring checked_scoring(const at::Tensor& q, int64_t sequences, std::optional<do
   return scoring;
 }
 
+Dropout checked_dropout(double chance, const OptionalTensor& seed, const at::Tensor& q) {
+  TORCH_CHECK_VALUE(0 <= chance && chance < 1, "dropout_p is ", chance, ", but it must be at least 0 and below 1");
+  if (chance == 0) return {};
+  TORCH_CHECK_TYPE(seed && seed->scalar_type() == at::kLong && seed->dim() == 0, "dropout_p is ", chance,
+                   ", so dropout_seed must be an int64 scalar tensor");
+  check_same_device({"dropout_seed", *seed}, {"q", q});
+  return {*seed, uint32_t(std::ldexp(chance, 32)), float(1 - chance)};
+}
+
 at::Tensor checked_mask(const at::Tensor& mask, const at::Tensor& q, int64_t keys) {
   check_same_device({"mask", mask}, {"q", q});
   TORCH_CHECK_TYPE(mask.scalar_type() == at::kBool || is_float32_or_like(mask, q), "mask has dtype ", dtype_of(mask),

@@ -18,4 +18,6 @@ Scoring checked_scoring(const at::Tensor& q, int64_t sequences, std::optional<do
 // A view of the mask as [B, H, T, S].
 at::Tensor checked_mask(const at::Tensor& mask, const at::Tensor& q, int64_t keys);
 
+Dropout checked_dropout(double chance, const OptionalTensor& seed, const at::Tensor& q);
+
 }  // namespace fm

@@ -56,7 +56,7 @@ AttentionCall checked_varlen(const at::Tensor& q, const at::Tensor& k, const at:
                              int64_t max_seqlen_k, bool causal, std::optional<double> scale,
                              std::optional<int64_t> kv_len, const OptionalTensor& kv_len_tensor, int64_t window_left,
                              int64_t window_right, std::optional<double> softcap, const OptionalTensor& sinks,
-                             const OptionalTensor& alibi_slopes) {
+                             const OptionalTensor& alibi_slopes, double dropout_p, const OptionalTensor& dropout_seed) {
   check_rank({"q", q}, 3, "[tokens, H, D]");
   check_rank({"k", k}, 3, "[tokens, Hkv, D]");
   check_rank({"v", v}, 3, "[tokens, Hkv, Dv]");
@@ -87,6 +87,7 @@ AttentionCall checked_varlen(const at::Tensor& q, const at::Tensor& k, const at:
                            .key_limit = int(k.size(0)),
                            .reach = checked_reach(causal, window_left, window_right),
                            .scoring = checked_scoring(queries, sequences, scale, softcap, sinks, alibi_slopes),
+                           .dropout = checked_dropout(dropout_p, dropout_seed, q),
                            .packed = packed};
   if (q.is_cpu()) check_on_cpu(call);
   return call;

@@ -29,12 +29,6 @@ AttentionCall checked_on_caches(const at::Tensor& q, const at::Tensor& k_cache, 
   return {q, k, v, {}, {}, int(k.size(2)), checked_reach(causal, -1, -1), {checked_scale(scale, q)}};
 }
 
-void check_float32(Argument argument, Argument reference) {
-  check_same_device(argument, reference);
-  TORCH_CHECK_TYPE(argument.tensor.scalar_type() == at::kFloat, argument.name, " has dtype ", dtype_of(argument.tensor),
-                   ", but it must be float32");
-}
-
 }  // namespace
 
 void kv_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tensor& k_cache, const at::Tensor& v_cache,
