@@ -27,6 +27,7 @@ FM_FUNC void await_transfers() { asm volatile("cp.async.wait_all;" ::: "memory")
 // Tensor cores take the weights in the values' dtype. Dividing by the sum of the unrounded ones would bias the output,
 // so 16-bit kernels also multiply them by a block of ones, and keep that tally as the output's last column block.
 FM_CONST bool kRoundsWeights = sizeof(Element) == 2;
+FM_CONST bool kHalfWeights = is_same_v<Element, half>;
 
 using OutputTile = Tile<kValueBlocks + kRoundsWeights>;
 
@@ -88,9 +89,10 @@ FM_FUNC void mma(float2& upper, float2& lower, uint4 left, uint right0, uint rig
   }
 }
 
-FM_FUNC ScoreTile multiply_transposed(StagedKeys queries, StagedKeys keys, uint lane) {
+template <int Width>
+FM_FUNC ScoreTile multiply_transposed(StagedRows<Width> queries, StagedRows<Width> keys, uint lane) {
   ScoreTile products;
-  FM_EACH (inner, StagedKeys::kChunks / 2) {
+  FM_EACH (inner, StagedRows<Width>::kChunks / 2) {
     uint4 query[kRowBlocks / 2];
     FM_EACH (row, kRowBlocks / 2) {
       query[row] = load_matrices<false>(queries, row, inner, lane % 16, lane / 16);
@@ -130,7 +132,8 @@ FM_FUNC uint4 weights_operand(const ScoreTile& weights, int row, int inner) {
 }
 
 // The right operands for the keys of one mma and two blocks of columns.
-FM_FUNC uint4 values_operands(StagedValues values, int inner, int pair, uint lane) {
+template <int Width>
+FM_FUNC uint4 values_operands(StagedRows<Width> values, int inner, int pair, uint lane) {
   if (kRoundsWeights) return load_matrices<true>(values, inner, pair, lane % 16, lane / 16);
   const Element* own = values.element_at(lane % 4 * 2, lane / 4);
   uint4 words;
@@ -140,7 +143,9 @@ FM_FUNC uint4 values_operands(StagedValues values, int inner, int pair, uint lan
   return words;
 }
 
-FM_FUNC void accumulate(OutputTile& output, const Weights& weights, StagedValues values, uint lane) {
+// Columns come in pairs of blocks, so an odd block is the tally.
+template <int Blocks, int Width>
+FM_FUNC void accumulate(Tile<Blocks>& output, const Weights& weights, StagedRows<Width> values, uint lane) {
   FM_EACH (row, kRowBlocks) rescale(output, row, weights.of_past[row]);
   FM_EACH (inner, kTileKeys / (2 * kChunkElements)) {
     uint4 weight[kRowBlocks / 2];
@@ -150,11 +155,11 @@ FM_FUNC void accumulate(OutputTile& output, const Weights& weights, StagedValues
         mma(output.at[2 * row][column], output.at[2 * row + 1][column], weight[row], right0, right1);
       }
     };
-    FM_EACH (pair, kValueBlocks / 2) {
+    FM_EACH (pair, Blocks / 2) {
       const uint4 value = values_operands(values, inner, pair, lane);
       FM_EACH (nth, 2) add_to_column(2 * pair + nth, value[2 * nth], value[2 * nth + 1]);
     }
     const uint ones = is_same_v<Element, half> ? 0x3c003c00u : 0x3f803f80u;
-    if (kRoundsWeights) add_to_column(kValueBlocks, ones, ones);
+    if (Blocks % 2) add_to_column(Blocks - 1, ones, ones);
   }
 }

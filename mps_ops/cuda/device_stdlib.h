@@ -115,6 +115,7 @@ METAL_FUNC float exp2(float value) {
 }  // namespace fast
 
 namespace precise {
+METAL_FUNC float exp(float value) { return expf(value); }
 METAL_FUNC float log(float value) { return logf(value); }
 METAL_FUNC float tanh(float value) { return tanhf(value); }
 }  // namespace precise

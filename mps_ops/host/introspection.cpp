@@ -47,6 +47,21 @@ std::string explain(const AttentionCall& call) {
   return plan_json(plan, target.get().profile.name, copies);
 }
 
+// The launches that give the gradients of q, k and v, for meta tensors too.
+std::string explain_backward(const AttentionCall& forward) {
+  const AttentionResults results = empty_results(forward, at::kMeta);
+  const BackwardCall call{forward, results, results.out, {}};
+  const Gradients gradients{results.row_max, forward.q, forward.k, forward.v};
+  const TunedTarget target(forward.q.device());
+  Plan all = plan_backward_rows(problem_of(Kernel::backward_rows, call, gradients));
+  for (const Kernel kernel : {Kernel::backward_dq, Kernel::backward_dkv}) {
+    const Plan plan = plan_gradient(kernel, problem_of(kernel, call, gradients), target.get());
+    all.launches.append(plan.launches);
+    all.splits = std::max(all.splits, plan.splits);
+  }
+  return plan_json(all, target.get().profile.name, {});
+}
+
 std::string explain_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tensor& k_cache,
                            const at::Tensor& v_cache) {
   return plan_json(plan_append(problem_of(checked_append(k_new, v_new, k_cache, v_cache, true))), "any", {});
@@ -64,6 +79,7 @@ TORCH_LIBRARY_FRAGMENT(fm_attn_internal, library) {
   const std::string arguments = c10::str("(", kAttentionSchema, ")");
   library.def(("check_attention" + arguments + " -> ()").c_str(), &After<checked_attention, do_nothing>::call);
   library.def(("explain" + arguments + " -> str").c_str(), &After<checked_attention, explain>::call);
+  library.def(("explain_backward" + arguments + " -> str").c_str(), &After<checked_attention, explain_backward>::call);
   library.def("check_head_size(str name, int size) -> ()",
               [](std::string name, int64_t size) { check_head_size(name, size); });
   library.def("explain_append(Tensor k_new, Tensor v_new, Tensor k_cache, Tensor v_cache) -> str", &explain_append);

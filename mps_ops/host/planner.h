@@ -17,6 +17,8 @@ struct Features {
   int slopes;
   bool is_ring;
   bool is_packed;
+  bool has_dropout;
+  bool wants_grad_logits;
 };
 
 struct AttentionProblem {
@@ -48,6 +50,12 @@ struct AppendProblem {
 };
 
 Plan plan_attention(const AttentionProblem& problem, const Target& target);
+
+// The backward takes three plans. With several splits, a gradient's operand is dense float32 [B, heads, tokens, splits,
+// columns], for the caller to add up.
+Plan plan_backward_rows(const AttentionProblem& problem);
+Plan plan_gradient(Kernel kernel, const AttentionProblem& problem, const Target& target);
+
 Plan plan_reduce(const ReduceProblem& problem);
 Plan plan_append(const AppendProblem& problem);
 Plan plan_probe();

@@ -111,7 +111,8 @@ AttentionProblem problem_of(const AttentionCall& call, const AttentionResults& r
                        .sinks = storage_of(scoring.sinks),
                        .slopes = storage_of(scoring.slopes),
                        .is_ring = call.is_ring,
-                       .is_packed = call.packed.has_value()},
+                       .is_packed = call.packed.has_value(),
+                       .has_dropout = call.dropout.seed.defined()},
           .may_split = call.may_allocate,
           .returns_splits = call.fixed_splits.has_value(),
           .aligned_output = is_made_of(results.out, 4 * out_bytes),
@@ -126,8 +127,10 @@ AttentionProblem problem_of(const AttentionCall& call, const AttentionResults& r
                      .kv_start = source_of(call.kv_start),
                      .packing = packing_of(call.packed),
                      .reach = call.reach,
+                     .dropout = {call.dropout.threshold, call.dropout.first_batch, 1 / call.dropout.kept_share},
                      .heads = int(call.q.size(1)),
                      .tokens = int(call.q.size(2)),
+                     .later_tokens = call.later_tokens,
                      .key_limit = call.key_limit,
                      .splits = call.fixed_splits ? call.fixed_splits->count : 0,
                      .split_length = call.fixed_splits ? call.fixed_splits->length : 0,
@@ -137,6 +140,24 @@ AttentionProblem problem_of(const AttentionCall& call, const AttentionResults& r
                      .inverse_softcap = scoring.softcap > 0 ? 1 / scoring.softcap : 0,
                      .score_unit = float(unit),
                      .score_unit_log2 = float(std::min<double>(unit * M_LOG2E, std::numeric_limits<float>::max()))}};
+}
+
+AttentionProblem problem_of(Kernel kernel, const BackwardCall& call, const Gradients& gradients) {
+  AttentionProblem problem = problem_of(call.forward, call.results);
+  AttentionParams& params = problem.params;
+  params.grad_out = strides_in(call.grad_out, kChunkBytes);
+  params.has_grad_lse = call.grad_lse.defined();
+  if (kernel == Kernel::backward_rows) {
+    params.out = strides_in(call.results.out, kChunkBytes);
+  } else if (kernel == Kernel::backward_dq) {
+    params.out = strides_of(gradients.q, 0);
+    problem.features.wants_grad_logits = gradients.scores.defined() && gradients.scores.numel() > 0;
+  } else {
+    params.out = strides_of(gradients.k, 0);
+    params.grad_v = strides_of(gradients.v, 0);
+  }
+  problem.aligned_output = problem.key_dim % 4 == 0 && problem.value_dim % 4 == 0;  // gradients are dense
+  return problem;
 }
 
 ReduceProblem problem_of(const ReduceCall& call) {

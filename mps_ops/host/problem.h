@@ -13,6 +13,7 @@ bool is_readable_in_place(const at::Tensor& rows);
 at::Tensor readable_copy(const at::Tensor& rows);
 
 AttentionProblem problem_of(const AttentionCall& call, const AttentionResults& results);
+AttentionProblem problem_of(Kernel kernel, const BackwardCall& call, const Gradients& gradients);
 ReduceProblem problem_of(const ReduceCall& call);
 AppendProblem problem_of(const AppendCall& call);
 

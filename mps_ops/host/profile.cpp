@@ -7,6 +7,14 @@ namespace fm {
 // decode is reported to stop gaining on an M4.
 const Profile& apple_profile() {
   // clang-format off
+  static const std::vector<TilingRule> backward = {
+          {2,  64, kAny,           {8, 4, 32, 2, 128, 3.2, 128}},
+          {2, 128, kAny,           {8, 4, 16, 2, 128, 3.2, 128}},
+          {2, 256, kAny,           {8, 2,  8, 2, 128, 3.2, 128}},
+          {4,  64, kAny,           {8, 4, 16, 2, 128, 3.2, 128}},
+          {4, 128, kAny,           {8, 2,  8, 2, 128, 3.2, 128}},
+          {4, 256, kAny,           {8, 1,  8, 1, 128, 3.2, 128}},
+  };
   static const Profile profile{
       .name = "apple",
       .lowering = Lowering::apple,
@@ -30,6 +38,8 @@ const Profile& apple_profile() {
           {4, 128, kAny,           {8, 4, 16, 1, 128, 3.2, 128}},
           {4, 256, kAny,           {8, 2,  8, 1, 128, 3.2, 128}},
       },
+      .backward_dq = backward,
+      .backward_dkv = backward,
   };
   // clang-format on
   return profile;
@@ -62,6 +72,20 @@ const Profile& nvidia_profile() {
           {4, 128, kAny,           {16, 4, 32, 2, 255, 2, 128}},
           {4, 256, kAny,           {16, 4, 16, 2, 255, 2, 128}},
           {4, 576, kAny,           {16, 1, 16, 2, 255, 2, 64}},
+      },
+      .backward_dq = {
+          {2,  64, kAny,           {32, 4, 32, 4, 255, 2, 256}},
+          {2, 128, kAny,           {16, 4, 32, 4, 255, 2, 256}},
+          {2, 256, kAny,           {16, 4, 16, 2, 255, 2, 256}},
+          {4, 128, kAny,           {16, 4, 16, 2, 255, 2, 256}},
+          {4, 256, kAny,           {16, 2, 16, 1, 255, 2, 256}},
+      },
+      .backward_dkv = {
+          {2,  64, kAny,           {32, 4, 32, 4, 255, 2, 256}},
+          {2, 128, kAny,           {16, 4, 32, 4, 255, 2, 256}},
+          {2, 256, kAny,           {16, 4, 16, 2, 255, 2, 256}},
+          {4, 128, kAny,           {16, 4, 16, 2, 255, 2, 256}},
+          {4, 256, kAny,           {16, 2, 16, 1, 255, 2, 256}},
       },
   };
   // clang-format on

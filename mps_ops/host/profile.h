@@ -13,8 +13,9 @@ namespace fm {
 struct Tiling {
   int simdgroup_rows;  // query rows that a SIMD-group holds in registers
   int simdgroups;
-  int keys;     // prefill: per tile. decode: per team and step.
-  int buffers;  // prefill: 2 stages K and V apart, 1 in turn. decode: rows that one merge round takes from a lane.
+  int keys;  // prefill: per tile. decode: per team and step.
+  // prefill: 2 stages K and V apart, and 1 in turn. backward: likewise, and 4 also fetches a step ahead.
+  int buffers;  // decode: rows that one merge round takes from a lane
   int registers;
   double threadgroups_per_core;  // keys are split until the GPU has this many
   int min_split_keys;
@@ -34,10 +35,12 @@ struct Profile {
   std::string name;
   Lowering lowering;
   int threadgroup_bytes;
-  double products_per_core;                  // multiply-adds in one command buffer
-  std::array<int, 2> decode_rows;            // in 16 and in 32 bits: up to this many rows take decode, and more prefill
-  std::vector<TilingRule> decode;            // the first rule that applies is used
-  std::vector<TilingRule> prefill;           // where none applies, decode serves any number of rows
+  double products_per_core;         // multiply-adds in one command buffer
+  std::array<int, 2> decode_rows;   // in 16 and in 32 bits: up to this many rows take decode, and more prefill
+  std::vector<TilingRule> decode;   // the first rule that applies is used
+  std::vector<TilingRule> prefill;  // where none applies, decode serves any number of rows
+  std::vector<TilingRule> backward_dq;
+  std::vector<TilingRule> backward_dkv;      // its tilings count keys as rows, and query rows as keys
   std::optional<int> splits = std::nullopt;  // forces the split count
 };
 

@@ -10,8 +10,9 @@ namespace {
 constexpr int kStateBytes = 2 * kFloatBytes;  // a row's maximum and sum
 constexpr int kMaxDecodeRows = 8;             // per threadgroup; a larger query group is cut into chunks
 constexpr int kSmallKernelRegisters = 128;
-constexpr int kWidestSlab = 256;  // of a prefill's output, which stays in registers
-constexpr int kWidthStep = 16;    // the depth of NVIDIA's mma
+constexpr int kWidestSlab = 256;      // of a prefill's output, which stays in registers
+constexpr int kWidestPairSlab = 128;  // of each of backward_dkv's two outputs
+constexpr int kWidthStep = 16;        // the depth of NVIDIA's mma
 
 int next_power_of_two(int value) {
   int power = 1;
@@ -56,20 +57,21 @@ Library decode_library(const AttentionProblem& problem, const Tiling& tiling) {
           .buffers = merged_rows};
 }
 
+int staged_bytes(const AttentionProblem& problem, int rows, int width) {
+  return rows * (width * bytes_of(problem.element) + kChunkBytes);
+}
+
 Library prefill_library(const AttentionProblem& problem, const Tiling& tiling, Lowering lowering) {
-  const auto staged_bytes = [&](int rows, int width) {
-    return rows * (width * bytes_of(problem.element) + kChunkBytes);
-  };
   const int rows = tiling.simdgroups * tiling.simdgroup_rows;
   const int key_width = round_up(problem.key_dim, kWidthStep);
   const int value_width = round_up(ceil_div(problem.value_dim, ceil_div(problem.value_dim, kWidestSlab)), kWidthStep);
-  const int key_bytes = staged_bytes(tiling.keys, key_width);
-  const int value_bytes = staged_bytes(tiling.keys, value_width);
+  const int key_bytes = staged_bytes(problem, tiling.keys, key_width);
+  const int value_bytes = staged_bytes(problem, tiling.keys, value_width);
   return {.kernel = Kernel::prefill,
           .element = problem.element,
           .lowering = lowering,
           .threads = tiling.simdgroups * kSimdWidth,
-          .threadgroup_bytes = staged_bytes(rows, key_width) +
+          .threadgroup_bytes = staged_bytes(problem, rows, key_width) +
                                (tiling.buffers == 1 ? std::max(key_bytes, value_bytes) : key_bytes + value_bytes),
           .registers = tiling.registers,
           .key_width = key_width,
@@ -78,6 +80,39 @@ Library prefill_library(const AttentionProblem& problem, const Tiling& tiling, L
           .simdgroup_rows = tiling.simdgroup_rows,
           .keys = tiling.keys,
           .buffers = tiling.buffers};
+}
+
+Library gradient_library(Kernel kernel, const AttentionProblem& problem, const Tiling& tiling, Lowering lowering) {
+  const int slabs = kernel == Kernel::backward_dkv ? ceil_div(head_size(problem), kWidestPairSlab) : 1;
+  const int key_width = round_up(problem.key_dim, slabs * kWidthStep);
+  const int value_width = round_up(problem.value_dim, slabs * kWidthStep);
+  const auto pair_bytes = [&](int rows) {
+    return staged_bytes(problem, rows, key_width) + staged_bytes(problem, rows, value_width);
+  };
+  const int rows = tiling.simdgroups * tiling.simdgroup_rows;
+  const int record_bytes = tiling.keys * 2 * kChunkBytes;
+  const int step_bytes = tiling.buffers == 1 ? staged_bytes(problem, tiling.keys, std::max(key_width, value_width))
+                                             : pair_bytes(tiling.keys);
+  return {.kernel = kernel,
+          .element = problem.element,
+          .lowering = lowering,
+          .threads = tiling.simdgroups * kSimdWidth,
+          .threadgroup_bytes = pair_bytes(rows) + (tiling.buffers == 4 ? 2 : 1) * (step_bytes + record_bytes),
+          .registers = tiling.registers,
+          .key_width = key_width,
+          .value_width = value_width,
+          .rows = rows,
+          .simdgroup_rows = tiling.simdgroup_rows,
+          .keys = tiling.keys,
+          .buffers = tiling.buffers,
+          .slabs = slabs};
+}
+
+ChosenKernel within_limit(const Library& library, const Tiling& tiling, const Profile& profile) {
+  TORCH_CHECK(library.threadgroup_bytes <= profile.threadgroup_bytes, "fm_attn: this tiling takes ",
+              library.threadgroup_bytes, " bytes of threadgroup memory, and the ", profile.name, " profile allows ",
+              profile.threadgroup_bytes);
+  return {library, tiling};
 }
 
 }  // namespace
@@ -89,20 +124,33 @@ ChosenKernel choose_kernel(const AttentionProblem& problem, const Profile& profi
   const Tiling* const tiles = wants_tiles ? find_tiling(profile.prefill, problem) : nullptr;
   const Tiling* const tiling = tiles ? tiles : find_tiling(profile.decode, problem);
   TORCH_INTERNAL_ASSERT(tiling, "the profile has no tiling for this call");
-  const Library library =
-      tiles ? prefill_library(problem, *tiling, profile.lowering) : decode_library(problem, *tiling);
-  TORCH_CHECK(library.threadgroup_bytes <= profile.threadgroup_bytes, "fm_attn: this tiling takes ",
-              library.threadgroup_bytes, " bytes of threadgroup memory, and the ", profile.name, " profile allows ",
-              profile.threadgroup_bytes);
-  return {library, *tiling};
+  return within_limit(tiles ? prefill_library(problem, *tiling, profile.lowering) : decode_library(problem, *tiling),
+                      *tiling, profile);
+}
+
+ChosenKernel choose_tiles(Kernel kernel, const AttentionProblem& problem, const Profile& profile) {
+  const Tiling* const tiling =
+      find_tiling(kernel == Kernel::backward_dq ? profile.backward_dq : profile.backward_dkv, problem);
+  TORCH_INTERNAL_ASSERT(tiling, "the profile has no tiling for this call");
+  return within_limit(gradient_library(kernel, problem, *tiling, profile.lowering), *tiling, profile);
+}
+
+// It stages nothing, so one library serves every head size.
+Library backward_rows_library(const AttentionProblem& problem) {
+  return {.kernel = Kernel::backward_rows,
+          .element = problem.element,
+          .threads = 8 * kSimdWidth,
+          .registers = kSmallKernelRegisters,
+          .value_width = kWidestSlab,
+          .rows = 64,
+          .keys = kSplitGranule};
 }
 
 // Each thread has about 8 loads in flight.
-Library label_library(const Library& attention) {
-  const int keys = keys_per_step(attention);
+Library label_library(Type element, int keys) {
   const int simdgroups = std::clamp(keys / 8, 1, 8);
   return {.kernel = Kernel::mask_blocks,
-          .element = attention.element,
+          .element = element,
           .threads = simdgroups * kSimdWidth,
           .threadgroup_bytes = simdgroups * 2 * int(sizeof(uint32_t)),
           .registers = kSmallKernelRegisters,

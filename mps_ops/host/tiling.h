@@ -22,7 +22,11 @@ struct ChosenKernel {
 // Decode or prefill. The library is not yet marked as partial.
 ChosenKernel choose_kernel(const AttentionProblem& problem, const Profile& profile);
 
-Library label_library(const Library& attention);
+// Of backward_dq or backward_dkv.
+ChosenKernel choose_tiles(Kernel kernel, const AttentionProblem& problem, const Profile& profile);
+
+Library backward_rows_library(const AttentionProblem& problem);
+Library label_library(Type element, int keys);
 Library reduce_library(Type element, int splits);
 Library append_library(Type unit);
 Library probe_library();

@@ -41,8 +41,9 @@ Profile with_settings(Profile profile, const std::map<std::string, double>& sett
     } else if (name == "decode_rows") {
       profile.decode_rows.fill(int(value));
     } else {
-      for (TilingRule& rule : profile.decode) apply(rule.tiling, name, value);
-      for (TilingRule& rule : profile.prefill) apply(rule.tiling, name, value);
+      for (auto* rules : {&profile.decode, &profile.prefill, &profile.backward_dq, &profile.backward_dkv}) {
+        for (TilingRule& rule : *rules) apply(rule.tiling, name, value);
+      }
     }
   }
   return profile;

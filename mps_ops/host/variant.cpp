@@ -8,7 +8,8 @@
 namespace fm {
 
 const char* name_of(Kernel kernel) {
-  constexpr const char* names[] = {"kv_append", "decode", "prefill", "reduce", "probe", "mask_blocks"};
+  constexpr const char* names[] = {"kv_append",   "decode",        "prefill",     "reduce",      "probe",
+                                   "mask_blocks", "backward_rows", "backward_dq", "backward_dkv"};
   return names[int(kernel)];
 }
 
@@ -65,6 +66,7 @@ std::string source_of(const Library& library) {
   define("KEYS", library.keys);
   define("STEP_KEYS", keys_per_step(library));
   define("BUFFERS", library.buffers);
+  define("SLABS", library.slabs);
   return source + embedded_source(c10::str("kernels/", name_of(library.kernel), ".metal"));
 }
 

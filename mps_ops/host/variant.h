@@ -11,7 +11,17 @@
 
 namespace fm {
 
-enum class Kernel : int { kv_append, decode, prefill, reduce, probe, mask_blocks };
+enum class Kernel : int {
+  kv_append,
+  decode,
+  prefill,
+  reduce,
+  probe,
+  mask_blocks,
+  backward_rows,
+  backward_dq,
+  backward_dkv
+};
 
 // The last three only carry bits, for kv_append.
 enum class Type : int { float32, float16, bfloat16, bits16, bits32, chunk };
@@ -30,10 +40,11 @@ struct Library {
   int registers = 0;  // per thread; only NVIDIA's compiler takes a limit
   int key_width = 0;  // the padded head sizes
   int value_width = 0;
-  int rows = 0;  // query rows of a threadgroup
+  int rows = 0;  // query rows of a threadgroup, or backward_dkv's keys
   int simdgroup_rows = 0;
   int keys = 0;     // see Tiling
   int buffers = 0;  // see Tiling
+  int slabs = 0;    // of backward_dkv's columns
 
   bool operator==(const Library&) const = default;
 };

@@ -26,7 +26,8 @@
     if (slope_storage != kAbsent) apply<SubtractDistance>(scores, work, first, place);
     apply<HideOutOfReach>(scores, work, first, place);
 
-    const Scores weights = fold(state, output, scores);
+    Scores weights = fold(state, output, scores);
+    if (has_dropout != 0) apply<DropWeights>(weights, work, first, place);
     multiply_add(output, weights, values);
     values = load_step(value_rows, next, place);
     first = next;

@@ -7,21 +7,39 @@
 // which is how CUDA binds them.
 #define FM_SLOT_PARAMS 0
 
-// decode and prefill
+// The inputs of decode, prefill and the backward kernels
 #define FM_SLOT_Q 1
 #define FM_SLOT_K 2
 #define FM_SLOT_V 3
 #define FM_SLOT_KV_LEN 4
 #define FM_SLOT_KV_START 5
-#define FM_SLOT_OUT 6
-#define FM_SLOT_ROW_MAX 7
-#define FM_SLOT_ROW_SUM 8
-#define FM_SLOT_QUERY_STARTS 9
-#define FM_SLOT_KEY_STARTS 10
-#define FM_SLOT_MASK 11
-#define FM_SLOT_LABELS 12
-#define FM_SLOT_SINKS 13
-#define FM_SLOT_SLOPES 14
+#define FM_SLOT_QUERY_STARTS 6
+#define FM_SLOT_KEY_STARTS 7
+#define FM_SLOT_MASK 8
+#define FM_SLOT_LABELS 9
+#define FM_SLOT_SINKS 10
+#define FM_SLOT_SLOPES 11
+#define FM_SLOT_SEED 12
+
+// Then decode and prefill
+#define FM_SLOT_OUT 13
+#define FM_SLOT_ROW_MAX 14
+#define FM_SLOT_ROW_SUM 15
+
+// Or the backward kernels
+#define FM_SLOT_GRAD_OUT 13
+#define FM_SLOT_RECORDS 14
+
+// Then backward_rows
+#define FM_SLOT_SAVED_OUT 15
+#define FM_SLOT_SAVED_MAX 16
+#define FM_SLOT_SAVED_SUM 17
+#define FM_SLOT_GRAD_LSE 18
+#define FM_SLOT_ROW_DELTA 19
+
+// Or backward_dq, with the gradients of q and the logits, and backward_dkv, with those of k and v
+#define FM_SLOT_GRAD_KEYLIKE 15
+#define FM_SLOT_GRAD_OTHER 16
 
 // mask_blocks
 #define FM_SLOT_MASK_TO_LABEL 1
@@ -45,7 +63,7 @@
 // probe
 #define FM_SLOT_ELEMENTS 1
 
-#define FM_SLOT_COUNT 15
+#define FM_SLOT_COUNT 20
 
 // Function constants, all of type int. A feature that is off costs a pipeline nothing.
 #define FM_CONSTANT_GROUP_SIZE 260
@@ -58,9 +76,11 @@
 #define FM_CONSTANT_SLOPES 267
 #define FM_CONSTANT_RING 268
 #define FM_CONSTANT_PACKED 269
+#define FM_CONSTANT_DROPOUT 270
+#define FM_CONSTANT_GRAD_LOGITS 271
 
 #define FM_CONSTANT_FIRST FM_CONSTANT_GROUP_SIZE
-#define FM_CONSTANT_COUNT 10
+#define FM_CONSTANT_COUNT 12
 
 namespace fm {
 
@@ -113,13 +133,21 @@ struct Packing {
   int has_kv_len;  // otherwise a sequence has all the keys up to the next one's
 };
 
+struct DropoutParams {
+  uint32_t threshold;  // see Lottery
+  int first_batch;     // the lottery's number for batch row 0
+  float boost;         // of the probabilities that are kept
+};
+
 struct AttentionParams {
   Group origin;
   int label_pairs;  // for each row tile; 0 if the mask has not been labelled
   Strides q;
   Strides k;
   Strides v;
-  Strides out;  // a row's splits follow one another
+  Strides out;  // or the gradient of q or k. A row's splits follow one another.
+  Strides grad_out;
+  Strides grad_v;
   Strides mask;
   Strides labels;  // by batch row, key/value head and row tile
   Strides sinks;   // by head
@@ -128,13 +156,17 @@ struct AttentionParams {
   LengthSource kv_start;
   Packing packing;
   Reach reach;
+  DropoutParams dropout;
   int heads;
   int tokens;
-  int key_limit;  // the largest valid kv_len, or a ring's slots
+  int later_tokens;  // queries that follow q's own, in a part of a larger call
+  int key_limit;     // the largest valid kv_len, or a ring's slots
   int row_tiles;
   int splits;
   int split_length;  // 0 divides the live keys evenly
   int writes_stats;
+  int has_grad_lse;
+  int unused;
   float scale;
   float softcap;
   float inverse_softcap;
@@ -190,7 +222,7 @@ struct ProbeParams {
 static_assert(sizeof(Strides) == 4 * 8, "Strides is padded");
 static_assert(sizeof(LengthSource) == 8 + 2 * 4, "LengthSource is padded");
 static_assert(sizeof(Packing) == 2 * 16 + 4 * 4, "Packing is padded");
-static_assert(sizeof(AttentionParams) == 16 + 8 * 32 + 2 * 16 + 48 + 14 * 4, "AttentionParams is padded");
+static_assert(sizeof(AttentionParams) == 16 + 10 * 32 + 2 * 16 + 48 + 20 * 4, "AttentionParams is padded");
 static_assert(sizeof(LabelParams) == 16 + 2 * 32 + 8 * 4, "LabelParams is padded");
 static_assert(sizeof(ReduceParams) == 16 + 32 + 6 * 4, "ReduceParams is padded");
 static_assert(sizeof(AppendParams) == 16 + 4 * 32 + 16 + 4 * 4, "AppendParams is padded");

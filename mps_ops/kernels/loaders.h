@@ -5,17 +5,18 @@
 #include "mask.h"
 #include "specialisation.h"
 
-// One key/value head's queries, by packed row.
+// One key/value head's queries, or anything else that has a row for each, by packed row.
 struct QueryRows {
   const device Chunk* base;
   int64_t head_stride;
   uint token_stride;
   int end;
+  int dim;
 
   FM_FUNC ChunkSource at(int first, int ahead, int chunk) const {
     const int row = first + ahead;
     return ChunkSource{base + head_in_group(row) * head_stride + (uint(token_of(row)) * token_stride + uint(chunk)),
-                       row < end && chunk * kChunkElements < key_dim};
+                       row < end && chunk * kChunkElements < dim};
   }
 };
 
@@ -27,11 +28,11 @@ struct CacheRows {
   int dim;
   int rotation;  // these two describe a ring
   int slots;
+  bool may_start_early;  // a tile, before the first key
 
   // Of key `first + ahead`. A caller's loads share `first` and differ in a constant `ahead`, so each costs one add.
   FM_FUNC ChunkSource at(int first, int ahead, int chunk) const {
-    // Only a mask's tiles start before the first key.
-    const bool has_begun = mask_storage == kAbsent || ahead >= keys.begin - first;
+    const bool has_begun = !may_start_early || ahead >= keys.begin - first;
     const bool present = has_begun && ahead < keys.end - first && chunk * kChunkElements < dim;
     if (is_ring != 0) {
       return ChunkSource{base + (uint(wrap_once(first + rotation + ahead, slots)) * token_stride + uint(chunk)),

@@ -19,6 +19,7 @@ FM_FUNC void await_transfers() {}
 using OutputTile = Tile<kValueBlocks>;
 
 // The weights enter the product in float32, so they add up to the softmax's own sum.
+FM_CONST bool kHalfWeights = false;
 FM_FUNC float applied_weight(const thread OutputTile&, int, float sum) { return sum; }
 
 using FloatBlock = simdgroup_matrix<float, 8, 8>;
@@ -50,9 +51,10 @@ FM_FUNC float2 block_multiply_add(float2 sum, LeftBlock left, ElementBlock right
 // Keeps the compiler from hoisting every load of an unrolled product to its top, which would spill.
 FM_FUNC void scheduling_fence() { simdgroup_barrier(mem_flags::mem_none); }
 
-FM_FUNC ScoreTile multiply_transposed(StagedKeys queries, StagedKeys keys, uint) {
+template <int Width>
+FM_FUNC ScoreTile multiply_transposed(StagedRows<Width> queries, StagedRows<Width> keys, uint) {
   ScoreTile products;
-  FM_EACH (inner, kKeyWidth / kBlock) {
+  FM_EACH (inner, Width / kBlock) {
     scheduling_fence();
     FM_EACH (row, kRowBlocks) {
       const ElementBlock query = load_block(queries, row, inner, false);
@@ -65,8 +67,9 @@ FM_FUNC ScoreTile multiply_transposed(StagedKeys queries, StagedKeys keys, uint)
 }
 
 // The tile's product is summed apart from the output, so that rounding errors grow with the tiles and not the keys.
-FM_FUNC void accumulate(thread OutputTile& output, const thread Weights& weights, StagedValues values, uint) {
-  FM_EACH (column, kValueBlocks) {
+template <int Blocks, int Width>
+FM_FUNC void accumulate(thread Tile<Blocks>& output, const thread Weights& weights, StagedRows<Width> values, uint) {
+  FM_EACH (column, Blocks) {
     scheduling_fence();
     Tile<1> product;
     FM_EACH (key, kKeyBlocks) {

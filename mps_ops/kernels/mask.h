@@ -32,6 +32,7 @@ struct Labels {
   int pairs;
 
   FM_FUNC uint shown(int pair) const { return pairs == 0 ? ~0u : words[2 * pair]; }
+  FM_FUNC bool is_shown(uint tile) const { return (shown(pair_of(tile)) >> bit_of(tile) & 1u) != 0; }
   FM_FUNC bool is_mixed(uint tile) const {
     return pairs == 0 || (words[2 * pair_of(tile) + 1] >> bit_of(tile) & 1u) != 0;
   }

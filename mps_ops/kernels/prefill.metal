@@ -3,6 +3,19 @@
 #include "stage.h"
 #include "tile_softmax.h"
 
+FM_CONST int kQueryChunks = kRows * StagedKeys::kPitch;
+FM_CONST int kKeyChunks = kTileKeys * StagedKeys::kPitch;
+FM_CONST int kValueChunks = kTileKeys * StagedValues::kPitch;
+FM_CONST int kValuesOffset = kSharedBuffer ? 0 : kKeyChunks;
+
+struct StagingArea {
+  Chunk queries[kQueryChunks];
+  Chunk keys_and_values[kKeyChunks > kValuesOffset + kValueChunks ? kKeyChunks : kValuesOffset + kValueChunks];
+};
+
+static_assert(sizeof(StagingArea) == FM_THREADGROUP_BYTES, "the planner counts threadgroup memory differently");
+static_assert(!(kSharedBuffer && Transfer::kWritesAtStart), "this lowering would overwrite a tile in use");
+
 [[kernel, max_total_threads_per_threadgroup(FM_THREADS)]] void prefill(FM_THREAD_POSITION, FM_ATTENTION_ARGUMENTS) {
   FM_THREADGROUP_STORAGE(StagingArea, staging);
   const Work work = find_work(params, FM_OPTIONS, group_in_piece, lane, kTileKeys);
@@ -28,13 +41,12 @@
     const StagedKeys keys = key_stage.receive();
     value_stage.request(value_rows, first);
     ScoreTile scores = score(queries, keys, work, lane);
-    if (work.must_read_mask(first)) apply<AddMask>(scores, work, first, place);
-    if (slope_storage != kAbsent) apply<SubtractDistance>(scores, work, first, place);
-    if (!work.common_keys.covers(Span{first, first + kTileKeys})) apply<HideOutOfReach>(scores, work, first, place);
+    apply_rules(scores, work, first, place);
 
     const StagedValues values = value_stage.receive();
     if (next < work.keys.end) key_stage.request(key_rows, next);
-    const Weights weights = softmax.fold(scores);
+    Weights weights = softmax.fold(scores);
+    if (has_dropout != 0) apply<DropWeights>(weights.of_keys, work, first, place);
     accumulate(softmax.output, weights, values, lane);
     first = next;
   }

@@ -9,9 +9,12 @@ struct RowResult {
   float sum;            // of exp(logit - max)
 };
 
-// `applied` is the sum of the weights that the values were really multiplied by. The first split takes in the sink.
+// `applied` is the sum of the weights that the values were really multiplied by, which means nothing under dropout. The
+// first split takes in the sink.
 FM_FUNC RowResult finish_row(const thread Work& work, int row, SoftmaxState state, float applied) {
-  RowResult result = RowResult{reciprocal_or_zero(applied), state.reported_max(work.params->score_unit), state.sum};
+  const float factor =
+      has_dropout != 0 ? reciprocal_or_zero(state.sum) * work.params->dropout.boost : reciprocal_or_zero(applied);
+  RowResult result = RowResult{factor, state.reported_max(work.params->score_unit), state.sum};
   if (state.sum != state.sum) return RowResult{state.sum, state.sum, state.sum};
   if (sink_storage == kAbsent || work.split != 0) {
     if (kPartial) result.output_factor *= state.sum;
@@ -32,6 +35,10 @@ struct OutputRow {
   int64_t column_stride;
   int columns;
 
+  FM_FUNC OutputRow from_column(int first) const {
+    return OutputRow{base + first * column_stride, column_stride, columns - first};
+  }
+
   // `column` is a multiple of `Count`.
   template <int Count>
   FM_FUNC void store(int column, vec<float, Count> values) const {
@@ -48,26 +55,29 @@ struct OutputRow {
   }
 };
 
+// A row of the work's batch row and split.
+FM_FUNC OutputRow output_row(device Output* tensor, const constant Strides& strides, const thread Work& work, int head,
+                             int token, int dim) {
+  return OutputRow{
+      tensor + work.batch * strides.batch + head * strides.head + token * strides.token + int64_t(work.split) * dim,
+      strides.column, dim};
+}
+
 // The row must be one of the work's.
 struct Results {
   device Output* out;
   device float* row_max;
   device float* row_sum;
 
-  FM_FUNC OutputRow output_row(const thread Work& work, int row) const {
-    const constant Strides& strides = work.params->out;
-    return OutputRow{out + work.batch * strides.batch + work.head_of(row) * strides.head +
-                         (work.first_token + token_of(row)) * strides.token + int64_t(work.split) * value_dim +
-                         work.first_column * strides.column,
-                     strides.column, value_dim - work.first_column};
+  FM_FUNC OutputRow destination_of(const thread Work& work, int row) const {
+    return output_row(out, work.params->out, work, work.head_of(row), work.first_token + token_of(row), value_dim)
+        .from_column(work.first_column);
   }
 
   FM_FUNC void store_stats(const thread Work& work, int row, RowResult result) const {
     const constant AttentionParams& params = *work.params;
     if (params.writes_stats == 0 || work.first_column != 0) return;
-    const int flat_row =
-        (work.batch * params.heads + work.head_of(row)) * params.tokens + work.first_token + token_of(row);
-    const int64_t index = int64_t(flat_row) * params.splits + work.split;
+    const int64_t index = int64_t(work.flat_row(row)) * params.splits + work.split;
     row_max[index] = result.max;
     row_sum[index] = kPartial ? result.sum : precise::log(result.sum);
   }

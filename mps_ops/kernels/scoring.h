@@ -51,3 +51,17 @@ struct HideOutOfReach {
 
   FM_FUNC float applied_to(float score, int ahead) const { return visible.holds(ahead) ? score : FM_HIDDEN; }
 };
+
+// This one applies to the weights, after the softmax has summed them. `finish_row` boosts the rest.
+struct DropWeights {
+  const thread Work* work;
+  uint row_word;
+  int first_key;
+
+  FM_FUNC DropWeights(const thread Work& of, int row, int key)
+      : work(&of), row_word(of.row_word(row)), first_key(key) {}
+
+  FM_FUNC float applied_to(float weight, int ahead) const {
+    return work->keeps(row_word, first_key + ahead) ? weight : 0.0f;
+  }
+};

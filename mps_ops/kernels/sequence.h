@@ -24,50 +24,95 @@ FM_FUNC Sequence batch_row(const constant AttentionParams& params, Lengths lengt
   const int64_t end = read_length(params.kv_len, lengths.kv_len, batch);
   const Reach reach = Reach{params.reach.back, params.reach.ahead};
   return Sequence{batch, Span{0, params.tokens}, 0,
-                  is_ring != 0 ? make_ring_visibility(start, end, params.key_limit, params.tokens, reach)
-                               : make_visibility(start, end, params.key_limit, params.tokens, reach)};
+                  is_ring != 0
+                      ? make_ring_visibility(start, end, params.key_limit, params.tokens, reach)
+                      : make_visibility(start, end, params.key_limit, params.tokens + params.later_tokens, reach)};
 }
 
-// One spare tile for each sequence lets its first tile follow from its first token alone, with no running sum.
-FM_FUNC int first_tile_of(int sequence, int first_token) { return first_token * group_size / kRows + sequence; }
+// Where packed sequences start among the queries or the keys, and how those fall into tiles.
+struct Starts {
+  const constant LengthSource* source;
+  const device int* entries;
+  int tokens;
+  int rows_per_token;
+  int latest_first;  // that the first sequence may start at
 
-// Which sequence a tile belongs to, or -1 if the starts are out of order. The whole SIMD-group calls this together.
-FM_FUNC int find_owner(const constant AttentionParams& params, const device int* starts, int tile, uint lane) {
-  int ended = 0;
-  int disordered = 0;
-  for (int sequence = int(lane); sequence < params.packing.sequences; sequence += kSimdWidth) {
-    const int64_t begin = read_length(params.packing.query_starts, starts, sequence);
-    const int64_t end = read_length(params.packing.query_starts, starts, sequence + 1);
-    if (begin < 0 || begin > end || end > params.tokens || (sequence == 0 && begin != 0)) {
-      disordered = 1;
-    } else if (first_tile_of(sequence + 1, int(end)) <= tile) {
-      ++ended;
-    }
+  FM_FUNC int64_t at(int sequence) const { return read_length(*source, entries, sequence); }
+
+  // One spare tile for each sequence lets its first tile follow from its first token alone, with no running sum.
+  FM_FUNC int first_tile_of(int sequence, int first_token) const {
+    return first_token * rows_per_token / kRows + sequence;
   }
-  return simd_max(disordered) != 0 ? -1 : simd_sum(ended);
+
+  // Which sequence a tile belongs to, or -1 if the starts are out of order. The whole SIMD-group calls this together.
+  FM_FUNC int find_owner(int tile, int sequences, uint lane) const {
+    int ended = 0;
+    int disordered = 0;
+    for (int sequence = int(lane); sequence < sequences; sequence += kSimdWidth) {
+      const int64_t begin = at(sequence);
+      const int64_t end = at(sequence + 1);
+      if (begin < 0 || begin > end || end > tokens || (sequence == 0 && begin > latest_first)) {
+        disordered = 1;
+      } else if (first_tile_of(sequence + 1, int(end)) <= tile) {
+        ++ended;
+      }
+    }
+    return simd_max(disordered) != 0 ? -1 : simd_sum(ended);
+  }
+};
+
+FM_FUNC Starts starts_of_queries(const constant AttentionParams& params, Lengths lengths) {
+  return Starts{&params.packing.query_starts, lengths.query_starts, params.tokens, group_size, 0};
 }
 
-FM_FUNC Sequence packed_sequence(const constant AttentionParams& params, Lengths lengths, int tile, uint lane) {
+FM_FUNC Starts starts_of_keys(const constant AttentionParams& params, Lengths lengths) {
+  return Starts{&params.packing.key_starts, lengths.key_starts, params.key_limit, 1, params.key_limit};
+}
+
+// `index` is as `find_owner` gives it.
+FM_FUNC Sequence packed_sequence(const constant AttentionParams& params, Lengths lengths, int index) {
   const constant Packing& packing = params.packing;
   const Reach reach = Reach{params.reach.back, params.reach.ahead};
-  const int index = find_owner(params, lengths.query_starts, tile, lane);
+  const Starts queries = starts_of_queries(params, lengths);
   // Starts out of order leave no telling which row is whose, so all of them are invalid.
   if (index < 0) return Sequence{0, Span{0, params.tokens}, 0, make_visibility(0, -1, 0, 0, reach)};
 
-  const int begin = index == 0 ? 0 : int(read_length(packing.query_starts, lengths.query_starts, index));
-  const int first_tile = first_tile_of(index, begin);
+  const int begin = index == 0 ? 0 : int(queries.at(index));
+  const int first_tile = queries.first_tile_of(index, begin);
   // The tokens past the last sequence see no key.
   if (index == packing.sequences) {
     return Sequence{0, Span{begin, params.tokens}, first_tile, make_visibility(0, 0, 0, 0, reach)};
   }
 
-  const Span tokens = Span{begin, int(read_length(packing.query_starts, lengths.query_starts, index + 1))};
-  const int64_t first_key = read_length(packing.key_starts, lengths.key_starts, index);
-  const int64_t next_first_key = read_length(packing.key_starts, lengths.key_starts, index + 1);
+  const Span tokens = Span{begin, int(queries.at(index + 1))};
+  const int64_t first_key = starts_of_keys(params, lengths).at(index);
+  const int64_t next_first_key = starts_of_keys(params, lengths).at(index + 1);
   const bool in_order = 0 <= first_key && first_key <= next_first_key && next_first_key <= params.key_limit;
   const int64_t room = in_order ? next_first_key - first_key : -1;
   const int64_t keys = packing.has_kv_len != 0 ? read_length(params.kv_len, lengths.kv_len, index) : room;
   const bool valid = 0 <= keys && keys <= room && keys <= packing.most_keys && tokens.size() <= packing.most_queries;
   return Sequence{index, tokens, first_tile,
                   make_visibility(first_key, valid ? first_key + keys : -1, params.key_limit, tokens.size(), reach)};
+}
+
+FM_FUNC Sequence packed_row_owner(const constant AttentionParams& params, Lengths lengths, int tile, uint lane) {
+  return packed_sequence(params, lengths,
+                         starts_of_queries(params, lengths).find_owner(tile, params.packing.sequences, lane));
+}
+
+// The sequence that a tile of keys belongs to. Every slot has an owner, also before the first key and after the last.
+struct KeyOwner {
+  Sequence sequence;
+  Span slots;
+  int first_tile;
+};
+
+FM_FUNC KeyOwner packed_key_owner(const constant AttentionParams& params, Lengths lengths, int tile, uint lane) {
+  const int sequences = params.packing.sequences;
+  const Starts keys = starts_of_keys(params, lengths);
+  const bool has_queries = starts_of_queries(params, lengths).find_owner(0, sequences, lane) >= 0;
+  const int index = has_queries ? keys.find_owner(tile, sequences, lane) : -1;
+  const int begin = index <= 0 ? 0 : int(keys.at(index));
+  const int end = index < 0 || index == sequences ? params.key_limit : int(keys.at(index + 1));
+  return KeyOwner{packed_sequence(params, lengths, index), Span{begin, end}, keys.first_tile_of(max(index, 0), begin)};
 }

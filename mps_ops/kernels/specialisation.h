@@ -1,4 +1,5 @@
-// What decode and prefill are specialised on: macros for whatever sizes storage, and function constants for the rest.
+// What the attention kernels are specialised on: macros for whatever sizes storage, and function constants for the
+// rest.
 #pragma once
 
 #include "dialect.h"
@@ -12,13 +13,14 @@ FM_FUNCTION_CONSTANT(sink_storage, FM_CONSTANT_SINKS);
 FM_FUNCTION_CONSTANT(slope_storage, FM_CONSTANT_SLOPES);
 FM_FUNCTION_CONSTANT(is_ring, FM_CONSTANT_RING);
 FM_FUNCTION_CONSTANT(is_packed, FM_CONSTANT_PACKED);
+FM_FUNCTION_CONSTANT(has_dropout, FM_CONSTANT_DROPOUT);
 
 FM_CONST int kRows = FM_ROWS;
 FM_CONST int kSimdgroupRows = FM_SIMDGROUP_ROWS;
 FM_CONST int kKeyWidth = FM_KEY_WIDTH;
 FM_CONST int kValueWidth = FM_VALUE_WIDTH;
 
-// A partial result is one split's state, for reduce to merge.
+// A partial result is one split's state, for reduce to merge, or its share of a gradient.
 FM_CONST bool kPartial = FM_PARTIAL != 0;
 #if FM_PARTIAL
 using Output = float;

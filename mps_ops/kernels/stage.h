@@ -5,18 +5,6 @@
 
 // With one buffer, keys and values take turns in it, at the cost of a second barrier each.
 FM_CONST bool kSharedBuffer = FM_BUFFERS == 1;
-FM_CONST int kQueryChunks = kRows * StagedKeys::kPitch;
-FM_CONST int kKeyChunks = kTileKeys * StagedKeys::kPitch;
-FM_CONST int kValueChunks = kTileKeys * StagedValues::kPitch;
-FM_CONST int kValuesOffset = kSharedBuffer ? 0 : kKeyChunks;
-
-struct StagingArea {
-  Chunk queries[kQueryChunks];
-  Chunk keys_and_values[kKeyChunks > kValuesOffset + kValueChunks ? kKeyChunks : kValuesOffset + kValueChunks];
-};
-
-static_assert(sizeof(StagingArea) == FM_THREADGROUP_BYTES, "the planner counts threadgroup memory differently");
-static_assert(!(kSharedBuffer && Transfer::kWritesAtStart), "this lowering would overwrite a tile in use");
 
 // All threads of the threadgroup call each verb together. Two stages must alternate: the barrier in one's receive()
 // is what shows that the other's last tile has been read, and may be requested anew.
@@ -43,12 +31,16 @@ struct Stage {
 
   FM_FUNC StagedRows<Width> receive() const {
     if (kSharedBuffer) sync_threadgroup();
-    FM_EACH (turn, kTurns) {
-      if (has_chunk(turn)) transfers[turn].finish(destination(turn));
-    }
+    finish_transfers();
     await_transfers();
     sync_threadgroup();
     return staged;
+  }
+
+  FM_FUNC void finish_transfers() const {
+    FM_EACH (turn, kTurns) {
+      if (has_chunk(turn)) transfers[turn].finish(destination(turn));
+    }
   }
 
   // Adjacent threads take adjacent chunks. Where a turn is whole rows, a thread keeps its column, and saying so lets
@@ -63,3 +55,12 @@ struct Stage {
   }
   FM_FUNC threadgroup Chunk* destination(int turn) const { return staged.chunk_at(row(turn), chunk(turn)); }
 };
+
+// Copies a tile without keeping registers for it. The caller owns the barriers, and must await the transfers.
+template <int Rows, int Width, typename Source>
+FM_FUNC StagedRows<Width> send(threadgroup Chunk* buffer, Source source, int first, uint thread_index) {
+  Stage<Rows, Width> stage(buffer, thread_index);
+  stage.request(source, first);
+  stage.finish_transfers();
+  return stage.staged;
+}

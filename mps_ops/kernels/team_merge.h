@@ -61,7 +61,7 @@ FM_FUNC void store_cell(const threadgroup MergeArea& area, uint cell, int first_
 
   float4 total = area.cells[cell];
   FM_EACH (team, kTeams - 1) total += area.cells[(team + 1) * kCells + int(cell)];
-  results.output_row(work, row).store<4>(seat.column(4 * int(cell % uint(kSliceQuads))), total);
+  results.destination_of(work, row).store<4>(seat.column(4 * int(cell % uint(kSliceQuads))), total);
 }
 
 // Adds up the teams' outputs, which must be on one scale, and stores them.

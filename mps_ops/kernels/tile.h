@@ -1,4 +1,4 @@
-// Prefill's operands: tiles in the registers of a SIMD-group, and rows staged in threadgroup memory.
+// The operands of matrix products: tiles in the registers of a SIMD-group, and rows staged in threadgroup memory.
 #pragma once
 
 #include "work.h"
@@ -52,6 +52,7 @@ struct StagedRows {
     return reinterpret_cast<const threadgroup Element*>(base) + row * kElementPitch + column;
   }
   FM_FUNC StagedRows from_row(int row) const { return StagedRows{chunk_at(row, 0)}; }
+  FM_FUNC StagedRows from_column(int column) const { return StagedRows{base + column / kChunkElements}; }
 };
 
 using StagedKeys = StagedRows<kKeyWidth>;  // queries too

@@ -51,6 +51,17 @@ struct Visibility {
   // Both edges move forward with the token, so the outer tokens of a range decide for all of it.
   FM_FUNC Span keys_of_any(Span tokens) const { return Span{keys_of(tokens.begin).begin, keys_of(tokens.end - 1).end}; }
   FM_FUNC Span keys_of_all(Span tokens) const { return Span{keys_of(tokens.end - 1).begin, keys_of(tokens.begin).end}; }
+
+  // The other way round, for stored keys. The results may reach past the sequence's tokens.
+  FM_FUNC Span tokens_seeing(int key) const {
+    return Span{key - reach.ahead, key + reach.back + 1}.counted_from(first_position);
+  }
+  FM_FUNC Span tokens_seeing_any(Span keys) const {
+    return keys.size() == 0 ? Span{0, 0} : Span{tokens_seeing(keys.begin).begin, tokens_seeing(keys.end - 1).end};
+  }
+  FM_FUNC Span tokens_seeing_all(Span keys) const {
+    return stored.covers(keys) ? Span{tokens_seeing(keys.end - 1).begin, tokens_seeing(keys.begin).end} : Span{0, 0};
+  }
 };
 
 // The lengths may come straight from device memory, so any value is possible.

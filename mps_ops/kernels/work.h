@@ -1,29 +1,34 @@
-// What one threadgroup of decode or prefill attends: a tile of query rows of one key/value head, against one split of
-// the keys that they see.
+// What one threadgroup of decode, prefill or backward_dq takes: a tile of query rows of one key/value head, against one
+// split of the keys that they see.
 #pragma once
 
+#include "dropout.h"
 #include "loaders.h"
 #include "sequence.h"
 
 // clang-format off
-#define FM_ATTENTION_ARGUMENTS                                       \
+#define FM_INPUT_ARGUMENTS                                           \
   const constant AttentionParams& params [[buffer(FM_SLOT_PARAMS)]], \
   const device Chunk* q [[buffer(FM_SLOT_Q)]],                       \
   const device Chunk* k [[buffer(FM_SLOT_K)]],                       \
   const device Chunk* v [[buffer(FM_SLOT_V)]],                       \
   const device int* kv_len [[buffer(FM_SLOT_KV_LEN)]],               \
   const device int* kv_start [[buffer(FM_SLOT_KV_START)]],           \
-  device Output* out [[buffer(FM_SLOT_OUT)]],                        \
-  device float* row_max [[buffer(FM_SLOT_ROW_MAX)]],                 \
-  device float* row_sum [[buffer(FM_SLOT_ROW_SUM)]],                 \
   const device int* query_starts [[buffer(FM_SLOT_QUERY_STARTS)]],   \
   const device int* key_starts [[buffer(FM_SLOT_KEY_STARTS)]],       \
   const device uchar* mask [[buffer(FM_SLOT_MASK)]],                 \
   const device uint* labels [[buffer(FM_SLOT_LABELS)]],              \
   const device uchar* sinks [[buffer(FM_SLOT_SINKS)]],               \
-  const device uchar* slopes [[buffer(FM_SLOT_SLOPES)]]
+  const device uchar* slopes [[buffer(FM_SLOT_SLOPES)]],             \
+  const device uint* seed [[buffer(FM_SLOT_SEED)]]
 
-#define FM_OPTIONS Options{Lengths{kv_len, kv_start, query_starts, key_starts}, mask, labels, sinks, slopes}
+#define FM_ATTENTION_ARGUMENTS                                       \
+  FM_INPUT_ARGUMENTS,                                                \
+  device Output* out [[buffer(FM_SLOT_OUT)]],                        \
+  device float* row_max [[buffer(FM_SLOT_ROW_MAX)]],                 \
+  device float* row_sum [[buffer(FM_SLOT_ROW_SUM)]]
+
+#define FM_OPTIONS Options{Lengths{kv_len, kv_start, query_starts, key_starts}, mask, labels, sinks, slopes, seed}
 // clang-format on
 
 // The buffers that a call may do without.
@@ -33,6 +38,7 @@ struct Options {
   const device uint* labels;
   const device uchar* sinks;
   const device uchar* slopes;
+  const device uint* seed;
 };
 
 // The keys that a threadgroup takes in one turn of its main loop.
@@ -55,11 +61,25 @@ struct Work {
   Span keys;         // those of this split that any of the rows sees
   Span common_keys;  // those that all of them see
   Labels labels;
+  Lottery lottery;
 
   FM_FUNC Span keys_of(int row) const { return overlap(visibility.keys_of(token_of(row)), keys); }
   FM_FUNC int head_of(int row) const { return kv_head * group_size + head_in_group(row); }
   FM_FUNC float sink_of(int row) const {
     return read_number(options.sinks, head_of(row) * params->sinks.head, sink_storage);
+  }
+
+  // Its index in a dense [batch, head, token] tensor.
+  FM_FUNC int flat_row(int row) const {
+    return (batch * params->heads + head_of(row)) * params->tokens + first_token + token_of(row);
+  }
+
+  // Dropout counts a packed sequence's keys from its own first one.
+  FM_FUNC int in_sequence(int key) const { return is_packed != 0 ? key - visibility.stored.begin : key; }
+  FM_FUNC bool keeps(uint word, int key) const { return lottery.keeps(word, lottery.key_word(in_sequence(key))); }
+  FM_FUNC uint row_word(int row) const {
+    const uint flat_head = uint(params->dropout.first_batch + sequence) * uint(params->heads) + uint(head_of(row));
+    return lottery.row_word(flat_head, in_sequence(visibility.position_of(token_of(row))));
   }
 
   // A step is named by its first key. Those that the mask hides are left out, and one from `keys.end` on is the end.
@@ -74,10 +94,12 @@ struct Work {
     return int(labels.next_shown(uint(first / kStepKeys), uint(ceil_div(keys.end, kStepKeys)))) * kStepKeys;
   }
 
-  FM_FUNC QueryRows query_rows(const device Chunk* q) const {
-    const constant Strides& strides = params->q;
-    return QueryRows{q + batch * strides.batch + kv_head * group_size * strides.head + first_token * strides.token,
-                     strides.head, uint(strides.token), rows.end};
+  FM_FUNC QueryRows query_rows(const device Chunk* q) const { return rows_in(q, params->q, key_dim); }
+
+  // Of any tensor that has a row for each query.
+  FM_FUNC QueryRows rows_in(const device Chunk* tensor, const constant Strides& strides, int dim) const {
+    return QueryRows{tensor + batch * strides.batch + kv_head * group_size * strides.head + first_token * strides.token,
+                     strides.head, uint(strides.token), rows.end, dim};
   }
 
   FM_FUNC CacheRows key_rows(const device Chunk* k) const { return cache_rows(k, params->k, key_dim); }
@@ -92,7 +114,8 @@ struct Work {
                      keys,
                      dim,
                      visibility.rotation,
-                     params->key_limit};
+                     params->key_limit,
+                     mask_storage != kAbsent};
   }
 
   // Lengths out of range leave no key visible, and this NaN then spreads to all of the row's results.
@@ -115,33 +138,45 @@ struct Work {
   }
 };
 
+// Leaves the split, the rows and the keys to the caller.
+FM_FUNC Work work_on(const constant AttentionParams& params, Options options, Sequence sequence, int batch, int kv_head,
+                     int row_tile) {
+  Work work;
+  work.params = &params;
+  work.options = options;
+  work.batch = batch;
+  work.sequence = sequence.index;
+  work.kv_head = kv_head;
+  work.first_token = sequence.tokens.begin;
+  work.first_column = 0;
+  work.visibility = sequence.visibility;
+  work.common_keys = Span{0, 0};
+  work.labels = Labels{
+      options.labels + batch * params.labels.batch + kv_head * params.labels.head + row_tile * params.labels.token,
+      params.label_pairs};
+  work.lottery =
+      has_dropout != 0 ? Lottery{options.seed[0], options.seed[1], params.dropout.threshold} : Lottery{0u, 0u, 0u};
+  return work;
+}
+
 // The grid is (key/value head and slab, split and row tile, batch row). Values too wide for the registers are cut into
 // slabs, each of which computes the scores anew. A split's length is a multiple of `granule`.
 FM_FUNC Work find_work(const constant AttentionParams& params, Options options, uint3 group_in_piece, uint lane,
                        int granule) {
   const Group group = place_in_grid(params.origin, group_in_piece);
   const int slabs = ceil_div(int(value_dim), kValueWidth);
-  Work work;
-  work.params = &params;
-  work.options = options;
-  work.batch = group.z;
-  work.kv_head = int(uint(group.x) / uint(slabs));
-  work.first_column = (group.x - work.kv_head * slabs) * kValueWidth;
-  work.split = kPartial ? int(uint(group.y) / uint(params.row_tiles)) : 0;
+  const int kv_head = int(uint(group.x) / uint(slabs));
+  const int split = kPartial ? int(uint(group.y) / uint(params.row_tiles)) : 0;
   // Later rows see more keys. Starting them first leaves the short tiles to fill the GPU's last gaps.
-  const int tile = params.row_tiles - 1 - (group.y - work.split * params.row_tiles);
-
-  const Sequence sequence = is_packed != 0 ? packed_sequence(params, options.lengths, tile, lane)
-                                           : batch_row(params, options.lengths, work.batch);
+  const int tile = params.row_tiles - 1 - (group.y - split * params.row_tiles);
+  const Sequence sequence = is_packed != 0 ? packed_row_owner(params, options.lengths, tile, lane)
+                                           : batch_row(params, options.lengths, group.z);
   const int first_row = (tile - sequence.first_tile) * kRows;
-  work.sequence = sequence.index;
-  work.first_token = sequence.tokens.begin;
-  work.rows = Span{first_row, min(first_row + kRows, sequence.tokens.size() * group_size)};
-  work.visibility = sequence.visibility;
-  work.labels = Labels{options.labels + work.batch * params.labels.batch + work.kv_head * params.labels.head +
-                           tile * params.labels.token,
-                       params.label_pairs};
 
+  Work work = work_on(params, options, sequence, group.z, kv_head, tile);
+  work.split = split;
+  work.first_column = (group.x - kv_head * slabs) * kValueWidth;
+  work.rows = Span{first_row, min(first_row + kRows, sequence.tokens.size() * group_size)};
   const Span tokens = Span{token_of(first_row), token_of(max(work.rows.end - 1, first_row)) + 1};
   const Span seen = work.visibility.keys_of_any(tokens);
   work.keys = kPartial ? work.own_split_of(seen, granule, lane) : seen;
