@@ -9,7 +9,7 @@ import torch
 from torch_fm_attn import attention
 from torch_fm_attn._tuning import tuned
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "gradients")
 os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC gives no report on registers for code that the driver has cached
 
 # "cuda-apple" is Apple's profile and lowering on an NVIDIA GPU.

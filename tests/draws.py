@@ -1,6 +1,7 @@
 """The property test: a seed decides shapes, strides, dtype and options, and the result must meet the accuracy bounds.
 
 python tests/draws.py --device cpu --draws 5000
+python tests/draws.py --device cpu --draws 5000 --gradients
 python tests/draws.py --device cuda --profile apple --seconds 300 --processes 8
 """
 
@@ -14,11 +15,13 @@ import time
 import traceback
 
 import torch
+from gradients import check_gradients, check_packed_gradients, upstream_for
 from packing import check_varlen, packed_inputs
 from support import DTYPES, assert_accurate, guarded, make_inputs, on_device
 
 import torch_fm_attn as fa
 from torch_fm_attn import reference
+from torch_fm_attn._arguments import MAX_GRADIENT_HEAD_SIZE, MAX_HEAD_SIZE
 from torch_fm_attn._tuning import tuned
 
 COMMON_HEAD_SIZES = [(size, size) for size in (40, 59, 64, 72, 80, 128, 256, 512)] + [(192, 128), (576, 512)]
@@ -66,7 +69,7 @@ def draw_options(draw, batch, heads, dtype):
     return {name: value for name, value in options.items() if draw.random() < 0.25} | {"causal": draw.random() < 0.6}
 
 
-def check_batched(draw, device, heads, batch, tokens, keys, options, **kinds):
+def draw_batched_call(draw, device, heads, batch, tokens, keys, options, **kinds):
     q, k, v = make_inputs(heads, tokens, keys, batch=batch, **kinds)
     lengths = {}
     for name, most in (("kv_len", keys), ("kv_start", keys // 2 + 1)):
@@ -79,13 +82,50 @@ def check_batched(draw, device, heads, batch, tokens, keys, options, **kinds):
     options = on_device(options | lengths, device, guard=True)
     if draw.random() < 0.5:
         options["mask"] = lay_out(draw, draw_mask(draw, (batch, heads[0], tokens, keys), q.dtype), device)
-    out, lse = fa.attention(*(lay_out(draw, rows, device) for rows in (q, k, v)), return_lse=True, **options)
-    assert_accurate(out, q, k, v, lse, **options)
+    return [lay_out(draw, rows, device) for rows in (q, k, v)], options
+
+
+def draw_packed_call(draw, heads, batch, tokens, keys, **kinds):
+    counts = [[draw.randint(0, most) for _ in range(batch)] for most in (tokens, keys)]
+    return *packed_inputs(heads, *counts, draw.choice([0, 5]), **kinds), *counts
+
+
+def draw_upstream(draw, device, q, v):
+    """Gradients for the output, the lse or both. One that comes from a sum is expanded."""
+
+    def varied(gradient):
+        if draw.random() < 0.75:
+            return lay_out(draw, gradient, device)
+        kept = tuple(slice(draw.choice([1, None])) for _ in gradient.shape)
+        return guarded(gradient[kept], device).expand(gradient.shape)
+
+    grad_out, grad_lse = map(varied, upstream_for(q, v))
+    return draw.choice(
+        [(grad_out, None), (grad_out, None), (grad_out, grad_lse), (grad_out, grad_lse), (None, grad_lse)]
+    )
+
+
+def check_batched(draw, device, *call, **kinds):
+    inputs, options = draw_batched_call(draw, device, *call, **kinds)
+    out, lse = fa.attention(*inputs, return_lse=True, **options)
+    assert_accurate(out, *inputs, lse, **options)
 
 
 def check_packed(draw, device, heads, batch, tokens, keys, options, **kinds):
-    counts = [[draw.randint(0, most) for _ in range(batch)] for most in (tokens, keys)]
-    check_varlen(device, *packed_inputs(heads, *counts, draw.choice([0, 5]), **kinds), *counts, **options)
+    check_varlen(device, *draw_packed_call(draw, heads, batch, tokens, keys, **kinds), **options)
+
+
+def train_batched(draw, device, *call, **kinds):
+    (q, k, v), options = draw_batched_call(draw, device, *call, **kinds)
+    check_gradients(device, q, k, v, draw_upstream(draw, device, q, v), **options)
+
+
+def train_packed(draw, device, heads, batch, tokens, keys, options, **kinds):
+    q, k, v, *counts = draw_packed_call(draw, heads, batch, tokens, keys, **kinds)
+    inputs = (lay_out(draw, rows, device) for rows in (q, k, v))
+    if draw.random() < 0.25:
+        options = options | {"kv_len": torch.tensor([draw.randint(0, count) for count in counts[1]])}
+    check_packed_gradients(device, *inputs, *counts, draw_upstream(draw, device, q, v), **options)
 
 
 def check_ring(draw, device, heads, batch, tokens, keys, options, **kinds):
@@ -102,21 +142,28 @@ def check_ring(draw, device, heads, batch, tokens, keys, options, **kinds):
     assert_accurate(out, q, k, v, lse, causal=True, window_size=(window - 1, 0), **options)
 
 
-def check_draw(seed, device, small=False):
+def check_draw(seed, device, small=False, gradients=False):
     """`small` keeps to few kernel libraries and little work, for the simulator."""
     draw = random.Random(seed)
     torch.default_generator.manual_seed(seed)
     dtype = draw.choice(DTYPES)
     if small:
         (dim, value_dim), group, kv_heads = draw.choice([(64, 64), (59, 55)]), 3, draw.randint(1, 2)
-        tokens, keys = draw.choice([1, 1, 2, 11, 20]), draw.randint(0, 400)
+        tokens, keys = draw.choice([1, 1, 2, 11, 20]), draw.randint(0, 100 if gradients else 400)
     else:
-        dim, value_dim = draw.choice([*COMMON_HEAD_SIZES, *[(draw.randint(1, 576), draw.randint(1, 576))] * 3])
+        widest = MAX_GRADIENT_HEAD_SIZE if gradients else MAX_HEAD_SIZE
+        common = [sizes for sizes in COMMON_HEAD_SIZES if max(sizes) <= widest]
+        dim, value_dim = draw.choice([*common, *[(draw.randint(1, widest), draw.randint(1, widest))] * 3])
         group, kv_heads = draw.choice([1, 2, 3, 4, 7, 8, 16]), draw.randint(1, 3)
-        tokens, keys = draw.choice([1, 1, 1, 2, 3, 9, 17, 64, 130]), draw.randint(0, draw.choice([40, 400, 1500]))
+        tokens = draw.choice([1, 2, 9, 17, 33, 64, 130] if gradients else [1, 1, 1, 2, 3, 9, 17, 64, 130])
+        keys = draw.randint(0, draw.choice([40, 150, 600] if gradients else [40, 400, 1500]))
     batch, heads = draw.randint(1, 3), (group * kv_heads, kv_heads, dim)
     options = draw_options(draw, batch, heads[0], dtype)
-    check = draw.choices([check_batched, check_packed, check_ring], [6, 1, 1])[0]
+    if gradients:
+        options["dropout_p"] = draw.choice([0.0, 0.0, 0.0, 0.1, 0.5, 0.9])
+        check = draw.choices([train_batched, train_packed], [3, 1])[0]
+    else:
+        check = draw.choices([check_batched, check_packed, check_ring], [6, 1, 1])[0]
     with tuned(**draw.choice([{}, {}, {"splits": 1}, {"splits": 3}, {"splits": 11}])):
         kinds = {"dtype": dtype, "value_dim": value_dim, "peaked": draw.random() < 0.5}
         check(draw, device, heads, batch, tokens, keys, options, **kinds)
@@ -131,7 +178,7 @@ def run_share(options, share):
         for seed in itertools.takewhile(lambda _: time.monotonic() < deadline, seeds):
             drawn += 1
             try:
-                check_draw(seed, options.device)
+                check_draw(seed, options.device, options.small, options.gradients)
             except Exception:
                 failed.append(seed)
                 print(f"seed {seed}:\n{traceback.format_exc(limit=-2)}", flush=True)
@@ -142,6 +189,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["mps", "cuda", "cpu"], required=True)
     parser.add_argument("--profile", choices=["apple", "nvidia"])
+    parser.add_argument("--gradients", action="store_true", help="draw calls with a backward, and some with dropout")
+    parser.add_argument("--small", action="store_true", help="keep to small shapes, for the simulator")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--draws", type=int, default=10**9)
     parser.add_argument("--seconds", type=float, default=math.inf)

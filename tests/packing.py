@@ -21,26 +21,36 @@ def packed_inputs(heads, query_counts, key_counts, spare=0, **options):
     return q, k, v
 
 
-def check_varlen(device, q, k, v, query_counts, key_counts, **options):
-    starts = starts_of(query_counts), starts_of(key_counts, torch.int64)
-    out, lse = fa.varlen_attention(
-        *(guarded(tensor, device) for tensor in (q, k, v)),
-        *(tensor.to(device) for tensor in starts),
-        *(max(query_counts, default=0), max(key_counts, default=0)),
-        return_lse=True,
-        **on_device(options, device, guard=True),
-    )
-    assert (out.shape, lse.shape) == ((*q.shape[:2], v.shape[2]), (q.shape[1], len(q)))
-    assert not out[sum(query_counts) :].cpu().any()
+def batched(rows):
+    return rows.cpu().transpose(0, 1)[None]
 
-    def batched(rows, span):
-        return rows.cpu()[span].transpose(0, 1)[None]
 
+def each_sequence(query_counts, key_counts, options):
+    """Gives its slice of the queries, its slice of the keys, and the reference's options for it."""
+    starts = starts_of(query_counts), starts_of(key_counts)
     for index in range(len(query_counts)):
-        queries, keys = (slice(*bounds[index : index + 2].tolist()) for bounds in starts)
-        own = options.copy()
+        own = options | {"first_batch": index}
         for name, rank in (("kv_len", 1), ("alibi_slopes", 2)):
             if torch.is_tensor(options.get(name)) and options[name].dim() == rank:
                 own[name] = options[name][index]
-        inputs = batched(q, queries), batched(k, keys), batched(v, keys)
-        assert_accurate(batched(out, queries), *inputs, lse.cpu()[None, :, queries], **own)
+        yield *(slice(*bounds[index : index + 2].tolist()) for bounds in starts), own
+
+
+def attend_packed(q, k, v, query_counts, key_counts, **options):
+    starts = starts_of(query_counts).to(q.device), starts_of(key_counts, torch.int64).to(q.device)
+    longest = max(query_counts, default=0), max(key_counts, default=0)
+    return fa.varlen_attention(q, k, v, *starts, *longest, return_lse=True, **options)
+
+
+def assert_accurate_packed(out, lse, q, k, v, query_counts, key_counts, **options):
+    assert (out.shape, lse.shape) == ((*q.shape[:2], v.shape[2]), (q.shape[1], len(q)))
+    assert not out[sum(query_counts) :].cpu().any()
+    for queries, keys, own in each_sequence(query_counts, key_counts, options):
+        inputs = batched(q[queries]), batched(k[keys]), batched(v[keys])
+        assert_accurate(batched(out[queries]), *inputs, lse.cpu()[None, :, queries], **own)
+
+
+def check_varlen(device, q, k, v, *counts, **options):
+    inputs = (guarded(tensor, device) for tensor in (q, k, v))
+    results = attend_packed(*inputs, *counts, **on_device(options, device, guard=True))
+    assert_accurate_packed(*results, q, k, v, *counts, **options)

@@ -9,6 +9,7 @@ import torch
 
 import torch_fm_attn as fa
 from torch_fm_attn._accuracy import FLOAT32_EPS, Expected
+from torch_fm_attn._arguments import draw_seed
 
 ROOT = Path(__file__).parent.parent
 SIMULATED = os.environ.get("FM_ATTN_SIMULATED") == "1"
@@ -58,7 +59,9 @@ def assert_accurate(out, q, k, v, lse=None, **options):
     assert expected.error_of(out) <= expected.bound
     if lse is not None:
         assert lse.dtype == torch.float32
-        torch.testing.assert_close(lse.cpu().double(), expected.lse, rtol=4 * FLOAT32_EPS, atol=4 * expected.rounding)
+        torch.testing.assert_close(
+            lse.detach().cpu().double(), expected.lse, rtol=4 * FLOAT32_EPS, atol=4 * expected.rounding
+        )
 
 
 def on_device(options, device, guard=False):
@@ -68,6 +71,15 @@ def on_device(options, device, guard=False):
         return guarded(value, device) if guard and value.is_floating_point() else value.to(device)
 
     return {name: moved(value) for name, value in options.items()}
+
+
+def next_seed(device):
+    """The seed that the next call with dropout on `device` will draw, unless something else draws first."""
+    state = torch.randint(1 << 62, ()).item()
+    torch.manual_seed(state)
+    seed = draw_seed(torch.device(device)).item()
+    torch.manual_seed(state)
+    return seed
 
 
 def attend(device, q, k, v, **options):

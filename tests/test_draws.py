@@ -8,3 +8,8 @@ from support import SIMULATED
 @pytest.mark.parametrize("seed", range(60))
 def test_a_random_call(device, seed):
     check_draw(seed, device, small=device == "mps" and SIMULATED)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_call_with_gradients(device, seed):
+    check_draw(seed, device, small=device == "mps" and SIMULATED, gradients=True)

@@ -48,10 +48,10 @@ class _Route:
         is_causal: bool = False,
         **options: Any,
     ) -> Tensor:
-        reason = why_unsupported(q, k, v, mask, dropout_p)
+        reason = why_unsupported(q, k, v, mask)
         if reason and self.strict:
             raise NotImplementedError(f"torch_fm_attn cannot serve this call, as {reason}, and activate() is strict")
-        reason = reason or (None if self.strict else why_slower(q, v, mask))
+        reason = reason or (None if self.strict else why_slower(q, k, v, mask, dropout_p))
         if self.log:
             self._log_once(q, mask, is_causal, f"stock SDPA, as {reason}" if reason else "torch_fm_attn")
         if reason:

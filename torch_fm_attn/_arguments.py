@@ -1,6 +1,7 @@
 """Turns Python arguments into the forms that the ops' schemas take. The ops check everything else."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.autograd import forward_ad
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MAX_HEAD_SIZE = 576
+MAX_GRADIENT_HEAD_SIZE = 256
 MAX_TOKENS = 1 << 24
 
 
@@ -47,10 +49,10 @@ def integer(name: str, value: Any, allowed: str = "an int") -> int:
 
 
 def integer_at_least(name: str, value: Any, least: int) -> int:
-    number = integer(name, value)
-    if number < least:
-        raise ValueError(f"{name} is {number}, but it must be at least {least}")
-    return number
+    whole = integer(name, value)
+    if whole < least:
+        raise ValueError(f"{name} is {whole}, but it must be at least {least}")
+    return whole
 
 
 def int_or_tensor(name: str, value: int | Tensor) -> tuple[int, Tensor | None]:
@@ -64,12 +66,16 @@ def flag(name: str, value: object) -> bool:
     return value
 
 
-def optional_number(name: str, value: Any) -> float | None:
-    if value is None or isinstance(value, (float, torch.SymFloat)):
+def number(name: str, value: Any, allowed: str = "a number") -> float:
+    if isinstance(value, (float, torch.SymFloat)):
         return value  # type: ignore[return-value]
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} is {value!r}, but it must be a number or None")
+        raise TypeError(f"{name} is {value!r}, but it must be {allowed}")
     return float(value)
+
+
+def optional_number(name: str, value: Any) -> float | None:
+    return value if value is None or type(value) is float else number(name, value, "a number or None")
 
 
 def optional_tensor(name: str, value: Tensor | None) -> Tensor | None:
@@ -97,6 +103,19 @@ def bias_arguments(
     if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
         raise ValueError("alibi_slopes requires a gradient, but slopes are constants: detach() it")
     return (*sides, optional_number("softcap", softcap), optional_tensor("sinks", sinks), slopes)
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """An int64 scalar from PyTorch's generator, drawn in halves since MPSGraph's random integers have 32 bits."""
+    return torch.randint((1 << 31) - 1, (2,), dtype=torch.int32, device=device).view(torch.int64).view(())
+
+
+def dropout_arguments(
+    dropout_p: Any, q: Tensor, seed_on: Callable[[torch.device], Tensor] = draw_seed
+) -> tuple[Any, ...]:
+    """A schema's `dropout_p` and `dropout_seed`. Without dropout there are none, and the generator stays as it is."""
+    chance = dropout_p if type(dropout_p) is float else number("dropout_p", dropout_p)
+    return () if chance == 0 else (chance, seed_on(q.device))
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:

@@ -6,6 +6,7 @@ from torch import Tensor
 from . import _native  # noqa: F401
 from ._arguments import (
     bias_arguments,
+    dropout_arguments,
     flag,
     int_or_tensor,
     is_dtensor,
@@ -31,13 +32,15 @@ def op_arguments(
     alibi_slopes: Tensor | None = None,
     kv_len: int | Tensor | None = None,
     kv_start: int | Tensor | None = None,
+    dropout: tuple[Any, ...] = (),
     *,
     check_kv_len: bool = True,
     ring: bool = False,
 ) -> tuple[Any, ...]:
     """The attention op's arguments. Each costs the dispatcher time, so a run of defaults at the end is left out."""
     arguments = (q, k, v, flag("causal", causal), optional_number("scale", scale), *optional_length("kv_len", kv_len))
-    if mask is window_size is softcap is sinks is alibi_slopes is kv_start is None and check_kv_len and not ring:
+    has_none = mask is window_size is softcap is sinks is alibi_slopes is kv_start is None
+    if has_none and check_kv_len and not ring and not dropout:
         return arguments
     if mask is not None and is_causal_bias(mask):
         raise TypeError("mask is a CausalBias, which holds no data: pass causal=True")
@@ -46,7 +49,7 @@ def op_arguments(
         *((0, None) if kv_start is None else int_or_tensor("kv_start", kv_start)),
         optional_tensor("mask", mask),
         *bias_arguments(window_size, softcap, sinks, alibi_slopes),
-        *(check_kv_len, ring),
+        *(check_kv_len, ring, *dropout),
     )
 
 
@@ -96,11 +99,13 @@ def attention(  # type: ignore[misc]
     alibi_slopes: Tensor | None = None,
     kv_len: int | Tensor | None = None,
     kv_start: int | Tensor | None = None,
+    dropout_p: float = 0.0,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attends q [B, H, T, D] to k [B, Hkv, S, D] and v [B, Hkv, S, Dv], giving [B, H, T, Dv].
 
     Query head h reads key/value head h // (H / Hkv). A query that sees no key gives zeros, and an lse of -inf.
+    Gradients flow from the output and the lse to q, k, v, a float mask and sinks.
 
     Args:
         causal: Each query sees keys up to its own position. The queries are the last T of the `kv_len` tokens.
@@ -114,8 +119,10 @@ def attention(  # type: ignore[misc]
         kv_len: Only the slots below it count. An int, or an integer tensor (scalar or [B]) on q's device, which is
             never read back from a GPU. The default is S.
         kv_start: Only the slots from it on count, as with left padding. It takes the same forms.
+        dropout_p: The chance, below 1, that a probability is zeroed. The others are divided by 1 - dropout_p. It
+            applies whenever it is above 0, and takes its seed from PyTorch's generator for q's device.
         return_lse: Also return each row's log of the sum of exponentials, float32 [B, H, T].
     """
     options = (causal, scale, mask, window_size, softcap, sinks, alibi_slopes, kv_len, kv_start)
     q, k, v = operands(q, k, v)
-    return run_op(attention_op, op_arguments(q, k, v, *options), return_lse)
+    return run_op(attention_op, op_arguments(q, k, v, *options, dropout_arguments(dropout_p, q)), return_lse)

@@ -13,11 +13,11 @@ from ._arguments import (
     require_rank,
     require_tensors,
 )
-from ._attention import attention_op, op_arguments, run_op
+from ._attention import attention_op, needs_gradient, op_arguments, run_op
 from ._counter import HostCopy
+from ._inference_only import depending_on, detached
 from ._padding import padded, padded_size, trimmed
 from ._ring import LAST_POSITION, SPARE_SLOTS, Ring, counted_from
-from ._rules import depending_on
 
 _BROKEN_LENGTH = -(1 << 30)  # later appends leave it negative, so that the output stays NaN
 _FIRST_CAPACITY = 256  # of a growing cache
@@ -109,9 +109,7 @@ class KVCache(nn.Module):
             self._write(k, v, length)
             result = self._attend(q, kv_len, options)
         self._advance(length, tokens)
-        if isinstance(result, Tensor):
-            return depending_on(result, k, v)
-        return tuple(depending_on(part, k, v) for part in result)
+        return depending_on(result, k, v) if k.requires_grad or v.requires_grad else result
 
     def append(self, k: Tensor, v: Tensor) -> None:
         """Appends k [B, Hkv, T, D] and v [B, Hkv, T, Dv]."""
@@ -282,6 +280,8 @@ class KVCache(nn.Module):
         return self._run(self._arguments(q, kv_len, options), options)
 
     def _run(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if needs_gradient(arguments):
+            return depending_on(self._run(detached(arguments), options), *arguments)
         result = run_op(attention_op, arguments, options.get("return_lse", False))
         if isinstance(result, Tensor):
             return trimmed(result, self.value_dim)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import autocast, flag, optional_number, optional_tensor, require_tensors
+from ._arguments import autocast, flag, number, optional_number, optional_tensor, require_tensors
 from ._attention import attention, is_causal_bias
 
 
@@ -25,8 +25,9 @@ def scaled_dot_product_attention(
     not add up raises RuntimeError. A mask and `is_causal` combine.
     """
     require_tensors(query=query, key=key, value=value)
-    if dropout_p != 0:
-        raise NotImplementedError(f"dropout_p is {dropout_p}, but torch_fm_attn has no dropout")
+    chance = float(dropout_p) if isinstance(dropout_p, Tensor) else number("dropout_p", dropout_p)
+    if not 0 <= chance <= 1:
+        raise RuntimeError(f"dropout_p is {chance}, but it must be from 0 to 1")
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if tensor.dim() < (3 if flag("enable_gqa", enable_gqa) else 2):
             raise RuntimeError(
@@ -34,6 +35,8 @@ def scaled_dot_product_attention(
             )
     tokens, keys = query.shape[-2], key.shape[-2]
     options: dict[str, Any] = {"scale": float(scale) if isinstance(scale, Tensor) else optional_number("scale", scale)}
+    if chance < 1:
+        options["dropout_p"] = chance
     top_left = flag("is_causal", is_causal)
     if is_causal_bias(attn_mask):
         lower_right = _is_lower_right(attn_mask, tokens, keys)
@@ -55,6 +58,8 @@ def scaled_dot_product_attention(
         out = _attend(q, k, v, mask, options)
     except (TypeError, ValueError) as refusal:
         raise RuntimeError(str(refusal)) from None
+    if chance == 1:
+        out = out * 0  # it stays in the graph, so that the gradients are zeros and not absent
     return out if rank == 4 else out.view(out.shape[-rank:]).contiguous()
 
 

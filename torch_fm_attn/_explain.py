@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import autocast_dtype, flag, require_tensors
+from ._arguments import autocast_dtype, dropout_arguments, flag, require_tensors
 from ._attention import op_arguments
 
 
@@ -64,9 +64,12 @@ def _as_autocast_would_give(tensor: Tensor) -> Tensor:
     return tensor if dtype in (None, tensor.dtype) else torch.empty_like(tensor, dtype=dtype)
 
 
-def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Any) -> Plan:
+def explain(
+    q: Tensor, k: Tensor, v: Tensor, *, dropout_p: float = 0.0, return_lse: bool = False, **options: Any
+) -> Plan:
     """Says how `attention` would carry out this call, without running it. It raises what `attention` would."""
     require_tensors(q=q, k=k, v=v)
     flag("return_lse", return_lse)  # the statistics are always computed, so the plan is the same either way
     q, k, v = map(_as_autocast_would_give, (q, k, v))
-    return parse_plan(torch.ops.fm_attn_internal.explain(*op_arguments(q, k, v, **options)))
+    dropout = dropout_arguments(dropout_p, q, lambda device: torch.empty((), dtype=torch.int64, device=device))
+    return parse_plan(torch.ops.fm_attn_internal.explain(*op_arguments(q, k, v, dropout=dropout, **options)))

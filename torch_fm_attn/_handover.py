@@ -8,24 +8,21 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ._arguments import DTYPES, MAX_HEAD_SIZE, MAX_TOKENS
+from ._arguments import DTYPES, MAX_GRADIENT_HEAD_SIZE, MAX_HEAD_SIZE, MAX_TOKENS
+from ._attention import needs_gradient
 
 _OWN_TENSOR_TYPES = {"Tensor", "Parameter", "FakeTensor", "FunctionalTensor"}  # the last two are the compiler's
 _STOCK_DECODE_TOKENS = 8  # up to this many, stock's Metal kernels use no matrices
 _STOCK_MATRIX_HEAD_SIZES = (64, 96, 128, 256)
 
 
-def why_unsupported(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float) -> str | None:
+def why_unsupported(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
     """For a call that stock may be able to serve. One that does not add up is left for the drop-in to refuse."""
     tensors = (q, k, v) if mask is None else (q, k, v, mask)
     if q.device.type not in ("mps", "cuda", "cpu") or (q.is_cuda and not _has_recent_card(q.device)):
         return f"the device is {q.device}"
     if q.dtype not in DTYPES:
         return f"the dtype is {q.dtype}"
-    if dropout_p != 0:
-        return "it has dropout"
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return "it needs a gradient"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "it is under a transform such as jvp"
     if any(tensor.is_nested or type(tensor).__name__ not in _OWN_TENSOR_TYPES for tensor in tensors):
@@ -36,16 +33,23 @@ def why_unsupported(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropou
         too_long = isinstance(rows.shape[-2], int) and rows.shape[-2] > MAX_TOKENS  # export could not guard on this
         if too_long or not 1 <= rows.shape[-1] <= MAX_HEAD_SIZE:
             return f"a head size is outside 1 to {MAX_HEAD_SIZE}, or there are more than {MAX_TOKENS} tokens"
+        if needs_gradient(tensors) and rows.shape[-1] > MAX_GRADIENT_HEAD_SIZE:
+            return f"it needs a gradient at a head size above {MAX_GRADIENT_HEAD_SIZE}"
     return None
 
 
-def why_slower(q: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
-    """Only Metal 4's tensor operations reach the matrix units of an M5, at about four times our tiles' rate."""
+def why_slower(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float) -> str | None:
+    """Only Metal 4's tensor operations reach the matrix units of an M5, at about four times our tiles' rate.
+
+    Training stays here, where its memory is linear in the length.
+    """
     if (
         not q.is_mps
         or torch.compiler.is_exporting()
         or q.dtype == torch.float32
         or mask is not None
+        or dropout_p != 0
+        or needs_gradient((q, k, v))
         or not _stock_has_matrix_units()
     ):
         return None

@@ -1,12 +1,14 @@
-"""The ops' fake implementations and autograd rules."""
+"""The ops' fake implementations. Importing this also registers their autograd rules."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _native  # noqa: F401
+from . import _autograd, _native  # noqa: F401
 from ._arguments import require_rank
+
+_MASK_OPTION = [argument.name for argument in torch.ops.fm_attn.attention.default._schema.arguments[3:]].index("mask")
 
 
 def _require_one_device(*arguments: object) -> None:
@@ -34,20 +36,23 @@ def _check_example(*arguments: object, **named_arguments: object) -> None:
         torch.ops.fm_attn_internal.check_attention(*map(example, arguments), **named)
 
 
+def _empty_rows(like: Tensor, columns: int) -> Tensor:
+    """As `empty_rows` in mps_ops/host/ops.h."""
+    batch, heads, tokens, _ = like.shape
+    if 0 < like.stride(1) < like.stride(2):
+        strides = (tokens * heads * columns, columns, heads * columns, 1)
+        return like.new_empty_strided((batch, heads, tokens, columns), strides)
+    return like.new_empty((batch, heads, tokens, columns))
+
+
 @torch.library.register_fake("fm_attn::attention")
 def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object) -> tuple[Tensor, Tensor, Tensor]:
     _require_one_device(q, k, v, *options, *named_options.values())
     _check_example(q, k, v, *options, **named_options)
     for name, rows in (("q", q), ("k", k), ("v", v)):
         require_rank(name, rows, "B", "heads", "tokens", "head size")
-    batch, heads, tokens, _ = q.shape
-    dim = v.shape[3]
-    if 0 < q.stride(1) < q.stride(2):
-        out = q.new_empty_strided((batch, heads, tokens, dim), (tokens * heads * dim, dim, heads * dim, 1))
-    else:
-        out = q.new_empty((batch, heads, tokens, dim))
-    row_max = q.new_empty((batch, heads, tokens), dtype=torch.float32)
-    return out, row_max, torch.empty_like(row_max)
+    row_max = q.new_empty(q.shape[:3], dtype=torch.float32)
+    return _empty_rows(q, v.shape[3]), row_max, torch.empty_like(row_max)
 
 
 @torch.library.register_fake("fm_attn::varlen_attention")
@@ -60,6 +65,28 @@ def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object
     return q.new_empty((tokens, heads, v.shape[2])), row_max, torch.empty_like(row_max)
 
 
+def _gradients(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    row_max: Tensor,
+    row_log_sum: Tensor,
+    mask_shape: list[int] | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *options: Any,
+) -> tuple[Tensor, ...]:
+    _require_one_device(grad_out, grad_lse, out, row_max, row_log_sum, q, k, v, *options)
+    rows = [_empty_rows(like, like.shape[3]) if like.dim() == 4 else like.new_empty(like.shape) for like in (q, k, v)]
+    grad_mask = q.new_empty(0) if mask_shape is None else options[_MASK_OPTION].new_empty(mask_shape)
+    return *rows, row_max.new_empty(row_max.shape), grad_mask
+
+
+for _name in ("attention_backward", "varlen_attention_backward"):
+    torch.library.register_fake(f"fm_attn::{_name}", _gradients)
+
+
 def _writes_in_place(*arguments: object, **named_arguments: object) -> None:
     """These ops return nothing, so there is no shape to compute."""
     _require_one_device(*arguments, *named_arguments.values())
@@ -67,50 +94,3 @@ def _writes_in_place(*arguments: object, **named_arguments: object) -> None:
 
 for _name in ("cache_append", "kv_append", "flash_decode", "flash_decode_reduce", "flash_prefill"):
     torch.library.register_fake(f"fm_attn::{_name}", _writes_in_place)
-
-
-# The refusal is an op because torch.compile traces a backward along with its forward: raising in the rule itself would
-# stop a forward that nobody differentiates.
-@torch.library.custom_op("fm_attn_internal::refuse_gradient", mutates_args=())
-def _refuse_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
-    raise NotImplementedError("torch_fm_attn has no backward pass: it computes attention for inference only")
-
-
-@_refuse_gradient.register_fake
-def _(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
-    return gradient.new_empty(shape, dtype=dtype)
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
-    ctx.layouts = [(list(given.shape), given.dtype) if isinstance(given, Tensor) else None for given in inputs]
-
-
-def _refusals(ctx: Any, gradient: Tensor, *other_gradients: Tensor) -> tuple[Tensor | None, ...]:
-    """The dispatcher leaves out trailing arguments that have their defaults, so layouts can outnumber needs."""
-    pairs = zip(ctx.needs_input_grad, ctx.layouts, strict=False)
-    return tuple(_refuse_gradient(gradient, *layout) if needed else None for needed, layout in pairs)
-
-
-for _name in ("attention", "varlen_attention"):
-    torch.library.register_autograd(f"fm_attn::{_name}", _refusals, setup_context=_remember)
-
-
-class _NoGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
-        _remember(ctx, (result, *inputs))
-        if torch.compiler.is_compiling():
-            return result.clone()  # mark_dirty cannot be traced
-        ctx.mark_dirty(result)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _refusals(ctx, gradient)
-
-
-def depending_on(result: Tensor, *inputs: Tensor) -> Tensor:
-    """Makes `backward()` raise through a result that was written in place, where it would silently skip the inputs."""
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-        return _NoGradient.apply(result, *inputs)
-    return result

@@ -3,7 +3,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import bias_arguments, flag, integer, operands, optional_length, optional_number, require_tensors
+from ._arguments import (
+    bias_arguments,
+    dropout_arguments,
+    flag,
+    integer,
+    operands,
+    optional_length,
+    optional_number,
+    require_tensors,
+)
 from ._attention import run_op
 
 
@@ -23,6 +32,7 @@ def varlen_attention(
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     kv_len: int | Tensor | None = None,
+    dropout_p: float = 0.0,
     return_lse: bool = False,
 ) -> Any:
     """Attends sequences packed end to end: q [tokens, H, D], k [tokens, Hkv, D] and v [tokens, Hkv, Dv].
@@ -42,5 +52,6 @@ def varlen_attention(
         *(integer("max_seqlen_q", max_seqlen_q), integer("max_seqlen_k", max_seqlen_k)),
         *(flag("causal", causal), optional_number("scale", scale), *optional_length("kv_len", kv_len)),
         *bias_arguments(window_size, softcap, sinks, alibi_slopes),
+        *dropout_arguments(dropout_p, q),
     )
     return run_op(torch.ops.fm_attn.varlen_attention.default, arguments, return_lse)

@@ -59,11 +59,6 @@ def _attention(call: OpSchema) -> OpStrategy:
     return OpStrategy([layout for layout in layouts.strategies if _keeps_groups_whole(layout)])
 
 
-def _refusal(call: OpSchema) -> OpStrategy:
-    """Lets a backward pass be traced, and reach its own error when it runs."""
-    return expand_to_full_mesh_op_strategy(call.get_mesh_from_args(), call, [[Replicate(), Replicate()]])
-
-
 def in_declared_order(out: Tensor) -> Tensor:
     """The output's strides follow q's. Once redistributed, a rank's own q has others, and a later view would fail."""
     by_token = cast(DTensor, out.transpose(1, 2))
@@ -76,4 +71,3 @@ def in_declared_order(out: Tensor) -> Tensor:
 _KEYED_BY_EVERY_ARGUMENT = RuntimeSchemaInfo(static_argnum=0)
 _register = DTensor._op_dispatcher.sharding_propagator.register_op_strategy
 _register(torch.ops.fm_attn.attention.default, _attention, _KEYED_BY_EVERY_ARGUMENT)
-_register(torch.ops.fm_attn_internal.refuse_gradient.default, _refusal, _KEYED_BY_EVERY_ARGUMENT)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import int_or_tensor, integer_at_least, optional_number, require_rank, require_tensors
-from ._rules import depending_on
+from ._inference_only import depending_on, detached
 
 __all__ = ["decode_plan", "decode_scratch_floats", "flash_decode", "flash_decode_reduce", "flash_prefill", "kv_append"]
 
@@ -24,8 +24,8 @@ def _ceil_div(value: int, divisor: int) -> int:
 
 
 def _call(op: Any, *arguments: object) -> None:
-    """Autograd has no rule for an op that writes in place, and torch.export none for `no_grad` around one."""
-    op(*(given.detach() if isinstance(given, Tensor) and given.requires_grad else given for given in arguments))
+    """Autograd has no rule for an op that writes in place."""
+    op(*detached(arguments))
 
 
 def decode_plan(seq_len: int, n_head_kv: int, target_workgroups: int = 0) -> tuple[int, int]:
@@ -90,8 +90,7 @@ def flash_decode(
         *length,
         optional_number("scale", scale),
     )
-    peaks, sums, acc = (depending_on(state, q, k_cache, v_cache) for state in out)
-    return peaks, sums, acc
+    return depending_on(tuple(out), q, k_cache, v_cache)
 
 
 def flash_decode_reduce(m: Tensor, l: Tensor, acc: Tensor, *, out: Tensor | None = None) -> Tensor:  # noqa: E741

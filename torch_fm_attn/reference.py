@@ -1,20 +1,26 @@
 """The definition of attention as a dense formula: slow, and the specification that every back end is tested against."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+_WORD = 0xFFFFFFFF
 
 
 def _per_row(length: int | Tensor) -> Tensor:
     return torch.as_tensor(length).cpu().long().reshape(-1, 1, 1, 1)
 
 
+def _positions(tokens: int, keys: int, kv_len: int | Tensor | None) -> Tensor:
+    """[B or 1, 1, T, 1]. The queries are the last T of `kv_len` tokens."""
+    return _per_row(keys if kv_len is None else kv_len) - tokens + torch.arange(tokens)[:, None]
+
+
 def _keys_ahead(tokens: int, keys: int, kv_len: int | Tensor | None) -> Tensor:
-    """How far each key lies ahead of each query: [B or 1, 1, T, S]. The queries are the last T of `kv_len` tokens."""
-    positions = _per_row(keys if kv_len is None else kv_len) - tokens + torch.arange(tokens)[:, None]
-    return torch.arange(keys) - positions
+    """How far each key lies ahead of each query: [B or 1, 1, T, S]."""
+    return torch.arange(keys) - _positions(tokens, keys, kv_len)
 
 
 def visibility(
@@ -45,15 +51,54 @@ def visibility(
     return visible.expand(batch, -1, tokens, keys)
 
 
+def by_group(rows: Tensor, kv_heads: int) -> Tensor:
+    """[B, H, T, n] as [B, Hkv, G x T, n]."""
+    batch, heads, tokens, columns = rows.shape
+    return rows.reshape(batch, kv_heads, heads // kv_heads * tokens, columns)
+
+
+def grouped_product(rows: Tensor, matrices: Tensor) -> Tensor:
+    """[B, H, T, n] times [B, Hkv, n, m], giving [B, H, T, m]."""
+    return (by_group(rows, matrices.shape[1]) @ matrices).reshape(*rows.shape[:3], matrices.shape[3])
+
+
 def scaled_products(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
     """[B, H, T, S]."""
-    batch, heads, tokens, dim = q.shape
-    kv_heads, keys = k.shape[1:3]
-    products = q.reshape(batch, kv_heads, heads // kv_heads * tokens, dim) @ k.mT
-    return products.reshape(batch, heads, tokens, keys) * (1 / math.sqrt(dim) if scale is None else scale)
+    return grouped_product(q, k.mT) * (1 / math.sqrt(q.shape[3]) if scale is None else scale)
 
 
-def attention(
+def _scramble(word: Tensor) -> Tensor:
+    """uint32 arithmetic, in the low half of an int64."""
+    word = word & _WORD
+    word = (word ^ word >> 16) * 0x85EBCA6B & _WORD
+    word = (word ^ word >> 13) * 0xC2B2AE35 & _WORD
+    return word ^ word >> 16
+
+
+def kept_by_dropout(
+    shape: torch.Size, dropout_p: float, seed: int | Tensor, kv_len: int | Tensor | None = None, first_batch: int = 0
+) -> Tensor:
+    """The lottery of mps_ops/kernels/dropout.h, for probabilities of this shape, [B, H, T, S]."""
+    batch, heads, tokens, keys = shape
+    seed_low, seed_high = int(seed) & _WORD, int(seed) >> 32 & _WORD
+    flat_heads = first_batch * heads + torch.arange(batch * heads).view(batch, heads, 1, 1)
+    row_words = _scramble(_scramble(flat_heads ^ seed_low) + _scramble(_positions(tokens, keys, kv_len) ^ seed_high))
+    return _scramble(row_words + _scramble(torch.arange(keys) ^ seed_high)) >= int(dropout_p * 2**32)
+
+
+class Steps(NamedTuple):
+    """The formula's results, and what the error bounds need from along the way."""
+
+    out: Tensor
+    lse: Tensor
+    k: Tensor  # with zeros in the slots that nobody sees
+    v: Tensor
+    visible: Tensor
+    probabilities: Tensor  # [B, H, T, S + 1], before dropout. The last is the sink's.
+    dropout_factors: Tensor | float
+
+
+def evaluate(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -62,17 +107,23 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
+    dropout_seed: int | Tensor | None = None,
+    first_batch: int = 0,
     dtype: torch.dtype = torch.float64,
     **visible_options: Any,
-) -> tuple[Tensor, Tensor]:
-    """Gives `torch_fm_attn.attention`'s (out, lse), computed in `dtype` on the CPU, since MPS has no float64.
+) -> Steps:
+    """Computes in `dtype` on the CPU, since MPS has no float64. The other options are those of `visibility`.
 
-    The other options are those of `visibility`.
+    Args:
+        dropout_seed: The op's argument of that name.
+        first_batch: The number of batch row 0 in dropout's lottery. For a packed sequence, it is the sequence's index.
     """
     q, k, v = (tensor.cpu().to(dtype) for tensor in (q, k, v))
     batch, heads, tokens, _ = q.shape
-    kv_heads, keys, value_dim = v.shape[1:]
+    keys, kv_len = k.shape[2], visible_options.get("kv_len")
     visible = visibility(batch, tokens, keys, **visible_options)
+    k, v = (rows.where(visible.any(dim=2).any(dim=1)[:, None, :, None], 0) for rows in (k, v))  # they may hold NaN
 
     scores = scaled_products(q, k, scale)
     if softcap is not None:
@@ -80,13 +131,28 @@ def attention(
     if (mask := visible_options.get("mask")) is not None and mask.dtype != torch.bool:
         scores = scores + mask.cpu().to(dtype)
     if alibi_slopes is not None:
-        distances = _keys_ahead(tokens, keys, visible_options.get("kv_len")).abs()
-        scores = scores - alibi_slopes.cpu().to(dtype)[..., None, None] * distances
-    logits = scores.where(visible, -math.inf)
-    if sinks is not None:
-        logits = torch.cat([logits, sinks.cpu().to(dtype).view(heads, 1, 1).expand(batch, heads, tokens, 1)], dim=-1)
+        scores = scores - alibi_slopes.cpu().to(dtype)[..., None, None] * _keys_ahead(tokens, keys, kv_len).abs()
+    sinks = q.new_full((heads,), -math.inf) if sinks is None else sinks.cpu().to(dtype)
+    logits = torch.cat([scores.where(visible, -math.inf), sinks.view(heads, 1, 1).expand(batch, -1, tokens, 1)], dim=-1)
 
-    weights = logits.softmax(dim=-1)[..., :keys].where(visible, 0)
-    v = v.where(visible.any(dim=2).any(dim=1)[:, None, :, None], 0)  # a slot that nobody sees may hold NaN
-    out = weights.reshape(batch, kv_heads, heads // kv_heads * tokens, keys) @ v
-    return out.reshape(batch, heads, tokens, value_dim), logits.logsumexp(dim=-1)
+    # With the peak taken out, the lse's gradient survives huge logits. An empty row must not make NaN, even unused.
+    peak = logits.detach().amax(dim=-1, keepdim=True)
+    shifted = (logits - peak).masked_fill(peak == -math.inf, 0)
+    probabilities = shifted.softmax(dim=-1).masked_fill(peak == -math.inf, 0)
+    factors: Tensor | float = 1.0
+    if dropout_p:
+        if dropout_seed is None:
+            raise TypeError(f"dropout_p is {dropout_p}, so dropout_seed must be given")
+        factors = kept_by_dropout(scores.shape, dropout_p, dropout_seed, kv_len, first_batch).to(dtype) / (
+            1 - dropout_p
+        )
+    out = grouped_product(probabilities[..., :keys] * factors, v)
+    return Steps(out, peak.squeeze(-1) + shifted.logsumexp(dim=-1), k, v, visible, probabilities, factors)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    """Gives `torch_fm_attn.attention`'s (out, lse), in float64 on the CPU. It is differentiable.
+
+    The options are those of `evaluate`.
+    """
+    return evaluate(q, k, v, **options)[:2]
