@@ -13,17 +13,11 @@ namespace {
 
 using Emit = c10::function_ref<void(QueryRow, int split, Partial)>;
 
-// Rows as the statistics order them: [B, H, T].
-int64_t index_of(const Shape& shape, QueryRow row) {
-  return (row.batch * shape.kv_heads * shape.group + row.head) * shape.tokens + row.token;
-}
-
+// The inverse of Shape::index_of.
 QueryRow row_at(const Shape& shape, int64_t index) {
   const int64_t heads = shape.kv_heads * shape.group, head = index / shape.tokens;
   return {head / heads, head % heads, int(index % shape.tokens)};
 }
-
-float* floats_of(const at::Tensor& tensor) { return tensor.defined() ? tensor.mutable_data_ptr<float>() : nullptr; }
 
 // Writes rows that have seen all their keys.
 template <typename T>
@@ -47,8 +41,8 @@ class Writer {
     } else {
       for (int d = 0; d < dim; ++d) out[d * strides_[3]] = T(whole.output[d]);
     }
-    if (max_) max_[index_of(shape_, row)] = whole.max;
-    if (log_sum_) log_sum_[index_of(shape_, row)] = std::log(whole.sum);
+    if (max_) max_[shape_.index_of(row)] = whole.max;
+    if (log_sum_) log_sum_[shape_.index_of(row)] = std::log(whole.sum);
   }
 
  private:
@@ -77,12 +71,12 @@ void run_tasks(const AttentionCall& call, const Shape& shape, const Schedule& sc
 template <typename T>
 void attend_as(const AttentionCall& call, const AttentionResults& results) {
   const Shape shape(call);
-  const Schedule schedule(call, shape, at::get_num_threads());
+  const Schedule schedule(call, shape, at::get_num_threads(), Pass::forward);
   const int splits = schedule.splits(), dim = shape.dims.value;
   const auto run = schedule.has_few_rows() ? run_tasks<T, DimsInLanes> : run_tasks<T, RowsInLanes>;
   const auto run_into = [&](const SplitResults<float>& parts) {
     run(call, shape, schedule,
-        [&](QueryRow row, int split, Partial part) { parts.store(index_of(shape, row), split, part); });
+        [&](QueryRow row, int split, Partial part) { parts.store(shape.index_of(row), split, part); });
   };
   if (call.fixed_splits) {
     return run_into({floats_of(results.row_max), floats_of(results.row_sum), floats_of(results.out), splits, dim});
@@ -107,16 +101,7 @@ void attend_as(const AttentionCall& call, const AttentionResults& results) {
 
 void attend(const AttentionCall& call, const AttentionResults& results) {
   if (call.packed) return attend_packed(call, results);
-  switch (call.q.scalar_type()) {
-    case at::kFloat:
-      return attend_as<float>(call, results);
-    case at::kHalf:
-      return attend_as<at::Half>(call, results);
-    case at::kBFloat16:
-      return attend_as<at::BFloat16>(call, results);
-    default:
-      TORCH_INTERNAL_ASSERT(false, "the CPU back end has no kernel for ", call.q.scalar_type());
-  }
+  with_dtype_of(call.q, [&](auto element) { attend_as<decltype(element)>(call, results); });
 }
 
 }  // namespace fm::cpu

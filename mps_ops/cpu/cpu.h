@@ -14,6 +14,8 @@ void attend_packed(const AttentionCall& call, const AttentionResults& results);
 // The last stride of q, k, v, `out` and `grad_out` is 1. There may be no keys.
 void differentiate(const BackwardCall& call, const Gradients& gradients);
 
+void differentiate_packed(const BackwardCall& call, const Gradients& gradients);
+
 void reduce(const ReduceCall& call);
 
 void append(const AppendCall& call);

@@ -10,11 +10,15 @@ struct HeadSizes {
   int value;
 };
 
-// Up to kPanelRows query rows of one key/value head, and their running results.
-struct Panel {
-  Softmax softmax;
-  Span rows;
+// Up to kPanelRows query rows of one key/value head.
+struct PanelPlace {
+  Span rows;  // of its tile
   Span tokens;
+};
+
+// A panel's running results.
+struct Panel : PanelPlace {
+  Softmax softmax;
   float* queries;  // kPanelRows x D, arranged by the layout
   float* output;   // kPanelRows x Dv, likewise; not normalised
 };
@@ -39,8 +43,8 @@ struct DimsInLanes {
   }
 
   template <typename T>
-  static void score(const Panel& panel, Streamed<T> keys, int dim, float scale, Scores scores) {
-    multiply_transposed(Rows<float>{panel.queries, dim}, keys, scores.rows, dim, scores.keys.size(),
+  static void score(const float* queries, Streamed<T> keys, int dim, float scale, Scores scores) {
+    multiply_transposed(Rows<float>{queries, dim}, keys, scores.rows, dim, scores.keys.size(),
                         [=](int row, int key, float dot) { *scores.at(key, row) = dot * scale; });
   }
 
@@ -73,14 +77,19 @@ struct RowsInLanes {
     return {staging, stride};
   }
 
+  // From [row, dim] to [dim, kPanelRows].
+  static void put_in_lanes(Rows<float> from, int rows, int dim, float* to) {
+    if (rows < kPanelRows) std::fill_n(to, kPanelRows * dim, 0.0f);
+    transpose(from.first, int(from.stride), to, kPanelRows, rows, dim);
+  }
+
   static void start(Panel& panel, const float* queries, HeadSizes dims) {
-    if (panel.rows.size() < kPanelRows) std::fill_n(panel.queries, kPanelRows * dims.key, 0.0f);
-    transpose(queries, dims.key, panel.queries, kPanelRows, panel.rows.size(), dims.key);
+    put_in_lanes({queries, dims.key}, panel.rows.size(), dims.key, panel.queries);
     std::fill_n(panel.output, kPanelRows * dims.value, 0.0f);
   }
 
-  static void score(const Panel& panel, Rows<float> keys, int dim, float scale, Scores scores) {
-    multiply(Scalars{keys.first, keys.stride, 1}, Rows<float>{panel.queries, kPanelRows}, scores.keys.size(), dim,
+  static void score(const float* queries, Rows<float> keys, int dim, float scale, Scores scores) {
+    multiply(Scalars{keys.first, keys.stride, 1}, Rows<float>{queries, kPanelRows}, scores.keys.size(), dim,
              scores.vectors(),
              [=](int key, int row, Floats dots) { (dots * Floats(scale)).store(scores.at(key, row)); });
   }

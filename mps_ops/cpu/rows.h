@@ -5,6 +5,25 @@
 
 namespace fm::cpu {
 
+// Calls `visit` with a value of the tensor's element type.
+template <typename Visit>
+void with_dtype_of(const at::Tensor& tensor, const Visit& visit) {
+  switch (tensor.scalar_type()) {
+    case at::kFloat:
+      return visit(float());
+    case at::kHalf:
+      return visit(at::Half());
+    case at::kBFloat16:
+      return visit(at::BFloat16());
+    default:
+      TORCH_INTERNAL_ASSERT(false, "the CPU back end has no kernel for ", tensor.scalar_type());
+  }
+}
+
+inline float* floats_of(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.mutable_data_ptr<float>() : nullptr;
+}
+
 // Rows whose own elements are adjacent.
 template <typename T>
 struct Rows {

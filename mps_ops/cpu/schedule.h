@@ -7,6 +7,12 @@
 
 namespace fm::cpu {
 
+struct QueryRow {
+  int64_t batch;
+  int64_t head;
+  int token;
+};
+
 // The query rows of one key/value head are numbered token by token, so that a run of them spans few positions and has
 // a short causal edge.
 struct Shape {
@@ -24,18 +30,16 @@ struct Shape {
         dims{int(call.q.size(3)), int(call.v.size(3))} {}
 
   int64_t rows_per_kv_head() const { return int64_t(group) * tokens; }
+
+  // Rows as the statistics order them: [B, H, T].
+  int64_t index_of(QueryRow row) const { return (row.batch * kv_heads * group + row.head) * tokens + row.token; }
 };
 
 inline Visibility visibility_of(const AttentionCall& call, const Shape& shape, int64_t batch) {
   const auto make = call.is_ring ? make_ring_visibility : make_visibility;
-  return make(value_of(call.kv_start, batch), value_of(call.kv_len, batch), call.key_limit, shape.tokens, call.reach);
+  return make(value_of(call.kv_start, batch), value_of(call.kv_len, batch), call.key_limit,
+              shape.tokens + call.later_tokens, call.reach);
 }
-
-struct QueryRow {
-  int64_t batch;
-  int64_t head;
-  int token;
-};
 
 // A tile of query rows, and one split of their keys.
 struct Task {
@@ -51,21 +55,33 @@ struct Task {
   int token_of(int row) const { return int((first_row + row) / group); }
   Span tokens_of(Span some) const { return {token_of(some.begin), token_of(some.end - 1) + 1}; }
   QueryRow query(int row) const { return {batch, kv_head * group + (first_row + row) % group, token_of(row)}; }
+
+  int panels() const { return ceil_div(rows, kPanelRows); }
+
+  PanelPlace panel(int index) const {
+    const Span own{index * kPanelRows, least((index + 1) * kPanelRows, rows)};
+    return {own, tokens_of(own)};
+  }
+
+  Span keys_in_reach() const { return overlap(keys, visible.keys_of_any(tokens_of({0, rows}))); }
 };
+
+enum class Pass { forward, backward };
 
 class Schedule {
  public:
   static constexpr int kMostPanels = 16;
 
-  Schedule(const AttentionCall& call, const Shape& shape, int threads) : call_(call), shape_(shape) {
+  Schedule(const AttentionCall& call, const Shape& shape, int threads, Pass pass) : call_(call), shape_(shape) {
     const int64_t rows = shape.rows_per_kv_head(), heads = shape.batch * shape.kv_heads;
     const int dims = shape.dims.key + shape.dims.value, keys = most_keys_of_a_batch_row();
     has_few_rows_ = rows < kPanelRows && shape.dims.key % kLanes == 0 && shape.dims.value % kLanes == 0;
     is_worth_threads_ = double(heads) * double(rows) * dims * (keys + 1) >= kProductsWorthThreads;
 
     const int64_t panels = ceil_div<int64_t>(rows, kPanelRows);
-    int64_t tiles = ceil_div<int64_t>(panels, std::clamp(kTileFloats / (dims * kPanelRows), 1, kMostPanels));
-    splits_ = call.fixed_splits ? call.fixed_splits->count : splits_for(heads * tiles, keys);
+    const int row_floats = pass == Pass::forward ? dims : 2 * dims + shape.dims.key;
+    int64_t tiles = ceil_div<int64_t>(panels, std::clamp(kTileFloats / (row_floats * kPanelRows), 1, kMostPanels));
+    if (pass == Pass::forward) splits_ = call.fixed_splits ? call.fixed_splits->count : splits_for(heads * tiles, keys);
     if (is_worth_threads_) tiles = most(tiles, ceil_div<int64_t>(kTasksPerThread * (threads - 1), heads * splits_));
     tile_rows_ = int(ceil_div(panels, tiles)) * kPanelRows;
     tiles_ = ceil_div<int64_t>(rows, tile_rows_);
@@ -74,6 +90,7 @@ class Schedule {
   bool has_few_rows() const { return has_few_rows_; }
   bool is_worth_threads() const { return is_worth_threads_; }
   int tile_rows() const { return tile_rows_; }
+  int64_t tiles() const { return tiles_; }
   int splits() const { return splits_; }
   int64_t tasks() const { return shape_.batch * shape_.kv_heads * splits_ * tiles_; }
 
@@ -124,7 +141,7 @@ class Schedule {
   Shape shape_;
   bool has_few_rows_;
   bool is_worth_threads_;
-  int splits_;
+  int splits_ = 1;
   int tile_rows_;
   int64_t tiles_;  // for each key/value head
 };

@@ -56,8 +56,10 @@ class Scorer {
     });
   }
 
-  void make_logits(const Task& task, const Panel& panel, Label label, Scores scores) const {
-    if (scoring_.softcap > 0) cap(scores);
+  // With a softcap, `cap_derivatives` gets its derivative at each score, in the scores' own layout.
+  void make_logits(const Task& task, const PanelPlace& panel, Label label, Scores scores,
+                   float* cap_derivatives = nullptr) const {
+    if (scoring_.softcap > 0) cap(scores, cap_derivatives);
     if (label.is_mixed) add_mask(task, panel, scores);
     if (scoring_.slopes.defined()) subtract_distance(task, panel, scores);
     if (task.visible.keys_of_all(panel.tokens).covers(scores.keys)) return;
@@ -85,17 +87,19 @@ class Scorer {
     return row.batch * strides[0] + row.head * strides[1] + row.token * strides[2] + key * strides[3];
   }
 
-  void cap(Scores scores) const {
+  void cap(Scores scores, float* derivatives) const {
     const Floats cap(scoring_.softcap), inverse(1 / scoring_.softcap);
     for (int key = 0; key < scores.keys.size(); ++key) {
       for (int row = 0; row < scores.rows; row += kLanes) {
-        ((floats_at(scores.at(key, row)) * inverse).tanh() * cap).store(scores.at(key, row));
+        const Floats tanh = (floats_at(scores.at(key, row)) * inverse).tanh();
+        (tanh * cap).store(scores.at(key, row));
+        if (derivatives) fmadd(tanh.neg(), tanh, Floats(1.0f)).store(scores.in(derivatives).at(key, row));
       }
     }
   }
 
   // A hidden key's score may be infinite or NaN, so adding -inf would not do.
-  void add_mask(const Task& task, const Panel& panel, Scores scores) const {
+  void add_mask(const Task& task, const PanelPlace& panel, Scores scores) const {
     with_elements<T>(scoring_.mask, [&](const auto* mask) {
       const int64_t stride = scoring_.mask.stride(3);
       for (int row = 0; row < scores.rows; ++row) {
@@ -108,7 +112,7 @@ class Scorer {
     });
   }
 
-  void subtract_distance(const Task& task, const Panel& panel, Scores scores) const {
+  void subtract_distance(const Task& task, const PanelPlace& panel, Scores scores) const {
     float slopes[kPanelRows] = {}, own_keys[kPanelRows] = {};
     for (int row = 0; row < scores.rows; ++row) {
       const QueryRow query = task.query(panel.rows.begin + row);

@@ -60,6 +60,16 @@ inline void transpose(const float* from, int from_stride, float* to, int to_stri
 
 C10_ALWAYS_INLINE float sum_of_lanes(Floats x) { return at::vec::vec_reduce_all<float>(std::plus<Floats>(), x); }
 
+template <typename T>
+float dot(const T* a, const T* b, int count) {
+  Floats sums(0.0f);
+  int index = 0;
+  for (; index + kLanes <= count; index += kLanes) sums = fmadd(floats_at(a + index), floats_at(b + index), sums);
+  float sum = sum_of_lanes(sums);
+  for (; index < count; ++index) sum += float(a[index]) * float(b[index]);
+  return sum;
+}
+
 // Keeps a NaN in `a`, but may lose one in `b`, which saves two instructions on x86.
 C10_ALWAYS_INLINE Floats larger(Floats a, Floats b) { return at::vec::clamp_min(a, b); }
 

@@ -24,6 +24,9 @@ struct Scores {
   int vectors() const { return ceil_div(rows, kLanes); }
   float* at(int key_index, int row) const { return first + key_index * kPanelRows + row; }
 
+  // The same rows and keys in another buffer.
+  Scores in(float* buffer) const { return {buffer, keys, rows}; }
+
   void hide_outside(Span visible, int row) const {
     for (int key = keys.begin; key < least(visible.begin, keys.end); ++key) *at(key - keys.begin, row) = kHidden;
     for (int key = most(visible.end, keys.begin); key < keys.end; ++key) *at(key - keys.begin, row) = kHidden;

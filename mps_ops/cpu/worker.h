@@ -2,40 +2,25 @@
 #pragma once
 
 #include <optional>
-#include <utility>
-#include <vector>
 
+#include "cpu/dropper.h"
 #include "cpu/partial.h"
 #include "cpu/scoring.h"
+#include "cpu/scratch.h"
 
 namespace fm::cpu {
-
-// Floats that start on a cache line, and are this thread's until it asks again. They are kept between calls, since
-// allocating them would be much of a small call's time.
-inline float* thread_scratch(size_t floats) {
-  struct alignas(64) Line {
-    float floats[kFloatsPerCacheLine];
-  };
-  thread_local std::vector<Line> lines;
-  lines.resize(most(lines.size(), ceil_div<size_t>(floats, kFloatsPerCacheLine)));
-  return reinterpret_cast<float*>(lines.data());
-}
 
 template <typename T, typename Layout>
 class Worker {
  public:
   Worker(const AttentionCall& call, HeadSizes dims, int tile_rows)
-      : q_(call.q), k_(call.k), v_(call.v), dims_(dims), scorer_(call.scoring), slots_(call.key_limit) {
-    const std::pair<float**, int> buffers[] = {{&scores_, Layout::kBlockKeys * kPanelRows},
-                                               {&queries_, tile_rows * dims.key},
-                                               {&outputs_, tile_rows * dims.value},
-                                               {&spare_, kPanelRows * most(dims.key, dims.value)},
-                                               {&staged_keys_, Layout::staging_floats(dims.key)},
-                                               {&staged_values_, Layout::staging_floats(dims.value)}};
-    size_t floats = 0;
-    for (const auto& [place, size] : buffers) floats += round_up(size, kFloatsPerCacheLine);
-    float* next = thread_scratch(floats);
-    for (const auto& [place, size] : buffers) *place = std::exchange(next, next + round_up(size, kFloatsPerCacheLine));
+      : q_(call.q), k_(call.k), v_(call.v), dims_(dims), scorer_(call.scoring), dropper_(call), slots_(call.key_limit) {
+    share_out_scratch({{&scores_, Layout::kBlockKeys * kPanelRows},
+                       {&queries_, tile_rows * dims.key},
+                       {&outputs_, tile_rows * dims.value},
+                       {&spare_, kPanelRows * most(dims.key, dims.value)},
+                       {&staged_keys_, Layout::staging_floats(dims.key)},
+                       {&staged_values_, Layout::staging_floats(dims.value)}});
     // Lanes without a row are still computed on, and leftover subnormals there would be slow.
     std::fill_n(scores_, Layout::kBlockKeys * kPanelRows, 0.0f);
   }
@@ -43,11 +28,11 @@ class Worker {
   // Calls `emit(QueryRow, Partial)` for each row of the task.
   template <typename Emit>
   void run(const Task& task, const Emit& emit) {
-    const int panels = ceil_div(task.rows, kPanelRows);
+    const int panels = task.panels();
     for (int index = 0; index < panels; ++index) start(task, index);
 
     const Rows<T> k = k_.of(task.batch, task.kv_head), v = v_.of(task.batch, task.kv_head);
-    const Span wanted = overlap(task.keys, task.visible.keys_of_any(task.tokens_of({0, task.rows})));
+    const Span wanted = task.keys_in_reach();
     const int wrap = slots_ - task.visible.rotation;  // the key in a ring's slot 0
     for (Span block = block_at(wanted.begin, wanted, wrap); block.size() > 0;
          block = block_at(block.end, wanted, wrap)) {
@@ -69,9 +54,10 @@ class Worker {
         }
 
         const Scores scores{scores_, seen, panel.rows.size()};
-        Layout::score(panel, keys->from(seen.begin - block.begin), dims_.key, scorer_.scale(), scores);
+        Layout::score(panel.queries, keys->from(seen.begin - block.begin), dims_.key, scorer_.scale(), scores);
         scorer_.make_logits(task, panel, label, scores);
         panel.softmax.fold(scores);
+        if (dropper_.is_on()) dropper_.drop(task, panel, scores, scores);
         Layout::accumulate(panel, scores, values->from(seen.begin - block.begin), dims_.value);
       }
     }
@@ -88,8 +74,7 @@ class Worker {
 
   void start(const Task& task, int index) {
     Panel& panel = panels_[index];
-    panel.rows = {index * kPanelRows, least((index + 1) * kPanelRows, task.rows)};
-    panel.tokens = task.tokens_of(panel.rows);
+    static_cast<PanelPlace&>(panel) = task.panel(index);
     panel.queries = queries_ + panel.rows.begin * dims_.key;
     panel.output = outputs_ + panel.rows.begin * dims_.value;
     panel.softmax.clear();
@@ -113,6 +98,7 @@ class Worker {
   Heads<T> q_, k_, v_;
   HeadSizes dims_;
   Scorer<T> scorer_;
+  Dropper dropper_;
   int slots_;
   float *scores_, *queries_, *outputs_, *staged_keys_, *staged_values_;
   float* spare_;  // one panel's queries or output, as [row, dim]

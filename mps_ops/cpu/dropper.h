@@ -1,0 +1,55 @@
+// Dropout on a panel's weights.
+#pragma once
+
+#include "cpu/schedule.h"
+#include "kernels/dropout.h"
+
+namespace fm::cpu {
+
+class Dropper {
+ public:
+  explicit Dropper(const AttentionCall& call)
+      : is_on_(call.dropout.seed.defined()),
+        boost_(1 / call.dropout.kept_share),
+        heads_(call.q.size(1)),
+        first_batch_(call.dropout.first_batch) {
+    const uint64_t seed = is_on_ ? *elements_of<int64_t>(call.dropout.seed) : 0;
+    lottery_ = {uint32_t(seed), uint32_t(seed >> 32), call.dropout.threshold};
+  }
+
+  bool is_on() const { return is_on_; }
+
+  // What a kept weight is multiplied by.
+  float boost() const { return boost_; }
+
+  // `kept` may be `weights` itself.
+  C10_NOINLINE void drop(const Task& task, const PanelPlace& panel, Scores weights, Scores kept) const {
+    const Lottery lottery = lottery_;
+    const float boost = boost_;
+    uint32_t row_words[kPanelRows] = {};
+    for (int row = 0; row < weights.rows; ++row) {
+      const QueryRow query = task.query(panel.rows.begin + row);
+      row_words[row] = lottery.row_word(uint32_t((first_batch_ + query.batch) * heads_ + query.head),
+                                        task.visible.position_of(query.token));
+    }
+    const int lanes = weights.vectors() * kLanes;
+    for (int key = 0; key < weights.keys.size(); ++key) {
+      const uint32_t key_word = lottery.key_word(weights.keys.begin + key);
+      // at::vec has no unsigned lanes, so this loop is left for the compiler to vectorise.
+      float factors[kPanelRows];
+      for (int row = 0; row < lanes; ++row) factors[row] = lottery.keeps(row_words[row], key_word) ? boost : 0.0f;
+      for (int row = 0; row < lanes; row += kLanes) {
+        (floats_at(weights.at(key, row)) * floats_at(factors + row)).store(kept.at(key, row));
+      }
+    }
+  }
+
+ private:
+  bool is_on_;
+  float boost_;
+  int64_t heads_;
+  int first_batch_;
+  Lottery lottery_;
+};
+
+}  // namespace fm::cpu
