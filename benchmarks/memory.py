@@ -1,9 +1,12 @@
 """What a device's memory system means for a benchmark."""
 
+import itertools
 import statistics
+from collections.abc import Callable
 
 import torch
 
+import torch_fm_attn as fa
 from torch_fm_attn._timing import seconds
 
 
@@ -18,3 +21,31 @@ def bandwidth(device: str) -> float:
     target = source.clone()
     copy_time = statistics.median(seconds(device, lambda: target.copy_(source), 4) for _ in range(9))
     return 2 * source.nbytes / (1e6 * copy_time)
+
+
+def peak_bytes(device: str, run: Callable[[], object]) -> float:
+    """Beyond what was allocated before. PyTorch keeps no peak for mps."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+    if device == "mps":
+        return torch.nan
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run()
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
+
+
+def training_peak(device: str) -> float:
+    """Of causal attention over 32768 tokens, as a multiple of its inputs, outputs and gradients."""
+    heads, kv_heads, dim = (32, 8, 128) if device == "cuda" else (2, 1, 64)
+    q, k, v, grad_out = (
+        torch.randn(1, count, 32768, dim, dtype=torch.bfloat16, device=device).requires_grad_()
+        for count in (heads, kv_heads, kv_heads, heads)
+    )
+    with torch.enable_grad():
+        peak = peak_bytes(device, lambda: torch.autograd.grad(fa.attention(q, k, v, causal=True), (q, k, v), grad_out))
+    given = sum(tensor.nbytes for tensor in (q, k, v, grad_out))
+    return (given + peak) / (2 * given)

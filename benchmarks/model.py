@@ -1,7 +1,6 @@
 """A whole model's tokens per second and peak memory: stock transformers beside `hf.enable` and `hf.Cache`."""
 
 import argparse
-import itertools
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +11,8 @@ import transformers
 
 from torch_fm_attn import hf
 from torch_fm_attn._timing import best_device, device_name, is_simulated, seconds
+
+from .memory import peak_bytes
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HALF_OF_LLAMA_8B = {
@@ -65,21 +66,6 @@ class Side:
 
     def step(self, tokens: torch.Tensor) -> None:
         self.logits = self.model(tokens, past_key_values=self.cache, logits_to_keep=1).logits
-
-
-def peak_bytes(device: str, run: Callable[[], None]) -> float:
-    """Beyond what was allocated before, and so without the weights. PyTorch keeps no peak for mps."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        run()
-        return torch.cuda.max_memory_allocated() - before
-    if device == "mps":
-        return torch.nan
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        run()
-    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
 
 
 def compare(model: Any, device: str, batch: int, context: int) -> None:

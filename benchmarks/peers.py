@@ -13,9 +13,10 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from .patterns import Pattern
-from .workload import Attend, Inputs, Workload
+from .workload import Attend, Inputs, Workload, with_backward
 
 FLEX = "Flex"
+DETERMINISTIC = "deterministic flash"
 
 _CUDA_BACK_ENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -46,6 +47,15 @@ def _flex(workload: Workload, pattern: Pattern, device: str) -> Attend:
     blocks = create_block_mask(is_visible, workload.batch, None, workload.tokens, workload.keys, device)
     compiled = torch.compile(flex_attention, dynamic=False)
     return partial(compiled, score_mod=capped if cap else None, block_mask=blocks, enable_gqa=True)
+
+
+def _deterministic(attend: Attend, *inputs: Tensor) -> Tensor:
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]  # it would cost stock time
+    torch.use_deterministic_algorithms(True)
+    try:
+        return attend(*inputs)
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def _supports(attend: Attend, inputs: Inputs) -> bool:
@@ -82,5 +92,9 @@ def peers(workload: Workload, device: str, grouped: list[Inputs]) -> Iterator[tu
         if name == "math" and workload.tokens > 1:
             continue  # it builds the whole score matrix
         for mask, input_sets in itertools.product(masks, (grouped, repeated)):
-            if _supports(stock := partial(_sdpa, back_end, mask), input_sets[0]):
+            stock: Attend = partial(_sdpa, back_end, mask)
+            stock = with_backward(stock) if workload.trains else stock
+            if _supports(stock, input_sets[0]):
                 yield name, stock, input_sets
+                if workload.trains and name == "flash":
+                    yield DETERMINISTIC, partial(_deterministic, stock), input_sets

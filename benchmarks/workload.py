@@ -31,6 +31,7 @@ class Workload:
     tokens: int = 1
     batch: int = 1
     pattern: Pattern | None = None
+    trains: bool = False  # the backward is timed too
 
     def __str__(self) -> str:
         dtype, shape = str(self.dtype).removeprefix("torch."), "/".join(map(str, self.heads))
@@ -59,12 +60,28 @@ class Workload:
         return {"mask": self.pattern.dense_mask(self.batch, self.tokens, device)}
 
 
-def expected_rows(inputs: Inputs, options: dict[str, Any]) -> Tensor:
-    """The float64 result for the last tokens of the last batch row."""
+def with_backward(attend: Attend) -> Attend:
+    """Gives q's gradient, having computed all three. q itself serves as the output's gradient."""
+
+    def step(*inputs: Tensor) -> Tensor:
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        with torch.enable_grad():
+            return torch.autograd.grad(attend(*leaves), leaves, inputs[0])[0]
+
+    return step
+
+
+def expected_rows(inputs: Inputs, options: dict[str, Any], trains: bool = False) -> Tensor:
+    """The float64 result, or q's gradient, for the last tokens of the last batch row."""
     q, k, v = (tensor[-1:] for tensor in inputs)
     if "mask" in options:
         options = options | {"mask": options["mask"][..., -_CHECKED_TOKENS:, :].expand(len(inputs[0]), 1, -1, -1)[-1:]}
-    return fa.reference.attention(q[:, :, -_CHECKED_TOKENS:], k, v, **options)[0]
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return fa.reference.attention(q, k, v, **options)[0]
+
+    rows = (tensor.cpu().double() for tensor in (q[:, :, -_CHECKED_TOKENS:], k, v))
+    return (with_backward(attend) if trains else attend)(*rows)
 
 
 def checked_calls(name: str, attend: Attend, input_sets: list[Inputs], expected: Tensor) -> list[Call]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import torch_fm_attn as fa
-from torch_fm_attn._arguments import DTYPES
+from torch_fm_attn._arguments import DTYPES, MAX_GRADIENT_HEAD_SIZE
 from torch_fm_attn._explain import parse_plan
 from torch_fm_attn._tuning import tuned
 
@@ -33,9 +33,10 @@ def _plans(head_sizes):
         with tuned("apple", cores=10, splits=splits):
             for dtype, (dim, value_dim), rows in itertools.product(DTYPES, head_sizes, ROW_COUNTS):
                 shapes = ((rows, 1, dim), (1, 500, dim), (1, 500, value_dim))
-                yield fa.explain(
-                    *(_meta(1, *shape, dtype=dtype) for shape in shapes), mask=_meta(500, dtype=torch.bool)
-                )
+                inputs, mask = [_meta(1, *shape, dtype=dtype) for shape in shapes], _meta(500, dtype=torch.bool)
+                yield fa.explain(*inputs, mask=mask)
+                if rows == 1 and max(dim, value_dim) <= MAX_GRADIENT_HEAD_SIZE:
+                    yield parse_plan(internal.explain_backward(*inputs, mask=mask))
     for dtype, dim in itertools.product(DTYPES, (5, 64)):
         yield parse_plan(internal.explain_append(*(_meta(1, 1, tokens, dim, dtype=dtype) for tokens in (1, 1, 8, 8))))
     yield parse_plan(internal.explain_probe())
