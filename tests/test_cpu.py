@@ -67,6 +67,41 @@ def test_the_thread_count_changes_no_bit(set_threads, tokens, keys):
         assert same_bits(lse, results[0][1])
 
 
+def gradients_of(q, k, v, **options):
+    results = torch.ops.fm_attn.attention(q, k, v, **options)
+    grad_out = results[0].flip(-1)
+    return torch.ops.fm_attn.attention_backward(grad_out, None, *results, None, q, k, v, **options)[:3]
+
+
+@pytest.mark.parametrize("batch", [1, 3])  # threads share a head from the start, or once the heads run out
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"causal": True, "dropout_p": 0.3, "dropout_seed": torch.tensor(7)},
+        {"causal": True, "window_left": 90},
+        {"mask": torch.block_diag(*torch.ones(3, 140, 140, dtype=torch.bool))},
+    ],
+    ids=["full", "dropout", "window", "documents"],
+)
+def test_the_thread_count_changes_no_bit_of_a_gradient(set_threads, batch, options):
+    q, k, v = make_inputs((3, 1, 64), 420, 420, batch=batch)
+    set_threads(1)
+    alone = gradients_of(q, k, v, **options)
+    for threads in (2, 7):
+        set_threads(threads)
+        assert all(map(same_bits, gradients_of(q, k, v, **options), alone))
+
+
+@pytest.mark.parametrize("rows", [FEW_ROWS, MANY_ROWS])
+def test_the_backward_recomputes_the_very_scores_of_either_layout(rows):
+    # Each row gives all its weight to one key, unless its huge score is rounded differently the second time.
+    q, k, v = make_inputs((1, 1, 64), rows, 40)
+    results = torch.ops.fm_attn.attention(q, k, v, scale=1e9)
+    grad_v = torch.ops.fm_attn.attention_backward(torch.ones_like(q), None, *results, None, q, k, v, scale=1e9)[2]
+    assert (grad_v.sum(dim=2) == rows).all()
+
+
 def test_calls_from_several_threads_share_no_scratch():
     inputs = [make_inputs((4, 2, 64), tokens, 600) for tokens in (1, 3, 40, 90)]
     alone = [fa.attention(*tensors, causal=True) for tensors in inputs]
@@ -82,6 +117,15 @@ def test_nan_left_in_scratch_does_not_reach_the_next_call(set_threads, rows):
     before = fa.attention(q, k, v, causal=True)
     assert fa.attention(*(tensor * math.nan for tensor in make_inputs((1, 1, 64), 200, 200))).isnan().all()
     assert same_bits(fa.attention(q, k, v, causal=True), before)
+
+
+def test_nan_left_in_scratch_does_not_reach_the_next_gradients(set_threads):
+    set_threads(1)
+    q, k, v = make_inputs((1, 1, 59), MANY_ROWS, 40)
+    before = gradients_of(q, k, v, softcap=5.0)
+    spoiled = gradients_of(*(tensor * math.nan for tensor in make_inputs((1, 1, 64), 200, 200)), softcap=5.0)
+    assert all(gradient.isnan().all() for gradient in spoiled)
+    assert all(map(same_bits, gradients_of(q, k, v, softcap=5.0), before))
 
 
 def test_the_exponential_is_accurate_over_its_whole_range():
