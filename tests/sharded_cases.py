@@ -10,12 +10,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from gradients import assert_gradients_accurate, differentiate, upstream_for, with_lse
 from support import assert_accurate, make_inputs, uniform
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_fm_attn as fa
+from torch_fm_attn._accuracy import expected_gradients
 
 WHOLE, BATCH, HEADS, TOKENS = (Replicate(),), (Shard(0),), (Shard(1),), (Shard(2),)
 
@@ -171,6 +173,53 @@ def gradients_may_be_off(mesh):
             a_layer_can_reshape_the_output(mesh)
 
 
+def check_training(mesh, inputs, placements, kv_placements=None, attention=with_lse, **options):
+    q, k, v = inputs
+    upstream = upstream_for(q, v)
+    placed = {"q": placements, "k": kv_placements or placements, "v": kv_placements or placements}
+    whole = {"q": q, "k": k, "v": v} | options
+    arguments = {name: spread(mesh, value, placed.get(name)) for name, value in whole.items()}
+    _, gradients = differentiate(attention, arguments, *(spread(mesh, given, placements) for given in upstream))
+    gathered = {name: gradient.full_tensor() for name, gradient in gradients.items()}
+    assert_gradients_accurate(gathered, expected_gradients(q, k, v, *upstream, **options))
+
+
+def gradients_follow_the_split(mesh):
+    inputs = make_inputs((4, 2, 8), 4, 4, batch=4, peaked=True)
+    for placements in (BATCH, HEADS):
+        with LocalOps() as ran:
+            leaves = [spread(mesh, rows, placements).requires_grad_() for rows in inputs]
+            out = fa.attention(*leaves)
+            gradients = torch.autograd.grad(out, leaves, out.detach())
+        assert ([gradient.placements for gradient in gradients], ran.collectives) == ([placements] * 3, [])
+        check_training(mesh, inputs, placements, **every_option(4, 4, 4, 4))
+        for shape in [(4,), (4, 4, 4), (4, 1, 1, 4)]:
+            check_training(mesh, inputs, placements, mask=uniform(*shape))
+    check_training(mesh, inputs, TOKENS, causal=True)
+    for batch, heads, placements, kv_placements in [
+        (3, (4, 2), BATCH, None),
+        (2, (3, 1), HEADS, WHOLE),
+        (1, (12, 3), HEADS, None),
+    ]:
+        inputs = make_inputs((*heads, 8), 3, 12, batch=batch, peaked=True)
+        check_training(mesh, inputs, placements, kv_placements, **every_option(batch, heads[0], 3, 12))
+
+
+def a_layer_trains(mesh):
+    """The gradients pass back through views, which need the memory order that DTensor believes in."""
+    for kv_heads, placements in [(2, (Shard(2),)), (3, (Shard(2),)), (2, (Shard(1),)), (2, BATCH)]:
+        q, k, v = make_inputs((12, kv_heads, 8), 4, 4)
+        grad_out = uniform(2, 4, 96)
+        leaves = [spread(mesh, rows.transpose(1, 2).flatten(2)).requires_grad_() for rows in (q, k, v)]
+        given = [rows.view(2, 4, -1, 8).redistribute(mesh, placements).transpose(1, 2) for rows in leaves]
+        fa.attention(*given).transpose(1, 2).reshape(2, 4, 96).backward(spread(mesh, grad_out))
+        *gradients, grad_out = (
+            rows.reshape(2, 4, -1, 8).transpose(1, 2)
+            for rows in (*(leaf.grad.full_tensor() for leaf in leaves), grad_out)
+        )
+        assert_gradients_accurate(dict(zip("qkv", gradients, strict=True)), expected_gradients(q, k, v, grad_out))
+
+
 def parts_merge(mesh):
     q, k, v = make_inputs((4, 2, 8), 3, 10, peaked=True)
     given = [spread(mesh, rows, HEADS) for rows in (q, k, v)]
@@ -186,8 +235,8 @@ def mistakes_raise_on_every_rank(mesh):
         fa.attention(q, k, v, sinks=torch.zeros(2))
     with pytest.raises(RuntimeError, match=r"sinks has shape \[2\]"):  # the local head count
         fa.attention(q, k, v, sinks=spread(mesh, torch.zeros(2)))
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        fa.attention(q.requires_grad_(), k, v).sum().backward()
+    with pytest.raises(RuntimeError, match="DTensors take no dropout"):
+        fa.attention(q, k, v, dropout_p=0.1)
 
 
 def two_mesh_axes(_):
@@ -201,6 +250,7 @@ def two_mesh_axes(_):
     case(5, 4, 2, BATCH + BATCH)
     case(1, 8, 4, HEADS + HEADS)
     case(1, 24, 6, HEADS + HEADS, stays=False)  # each axis alone would keep the groups whole
+    check_training(mesh, make_inputs((4, 2, 8), 3, 12, batch=3), BATCH + HEADS, **every_option(3, 4, 3, 12))
 
 
 def compiled(mesh):
@@ -227,6 +277,9 @@ def compiled(mesh):
             given = [spread(mesh, rows.transpose(1, 2).contiguous(), placements).requires_grad_() for rows in (q, k, v)]
             out = run(*given, **{name: spread(mesh, value) for name, value in options.items()})
             assert_accurate(out.detach().full_tensor().view(batch, 4, 12, 8).transpose(1, 2), q, k, v, **options)
+    torch.compiler.reset()
+    inputs = make_inputs((4, 2, 8), 4, 9, peaked=True)
+    check_training(mesh, inputs, HEADS, attention=torch.compile(with_lse, fullgraph=True), **every_option(2, 4, 4, 9))
 
 
 if __name__ == "__main__":

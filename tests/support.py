@@ -103,3 +103,8 @@ def means(device, tokens, values, dtype=torch.float32, **options):
 
 def kernels(q, k, v, **options):
     return [launch.kernel for launch in fa.explain(q, k, v, **options).launches]
+
+
+def backend_for(device):
+    """Inductor would emit Metal of its own for the ops around ours, which the simulator does not serve."""
+    return "aot_eager" if device == "mps" and SIMULATED else "inductor"

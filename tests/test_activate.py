@@ -85,6 +85,33 @@ def test_no_stale_graph_is_served_either_way(caller, backend):
     torch.testing.assert_close(out, expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_an_unmodified_model_trains_here(device, compiled):
+    layer, x = nn.TransformerEncoderLayer(128, 2, 32, dropout=0.0, batch_first=True), uniform(2, 9, 128)
+    weights = uniform(2, 9, 128)
+
+    def gradients(run, device):
+        loss = (run(x.to(device)) * weights.to(device)).sum()
+        return [gradient.cpu() for gradient in torch.autograd.grad(loss, list(layer.parameters()))]
+
+    expected = gradients(layer, "cpu")
+    layer.to(device)
+    with fa.activate(strict=True):
+        run = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            torch.testing.assert_close(gradients(run, device), expected, rtol=0, atol=1e-4)
+    assert "fm_attn::attention_backward" in {event.name for event in profile.events()}
+
+
+def test_dropout_is_served_here():
+    q = uniform(1, 2, 9, 64)
+    torch.manual_seed(0)
+    expected = fa.attention(q, q, q, dropout_p=0.5)
+    torch.manual_seed(0)
+    with fa.activate(strict=True):
+        assert same_bits(F.scaled_dot_product_attention(q, q, q, dropout_p=0.5), expected)
+
+
 def test_settings_are_restored_and_activations_nest():
     def settings():
         return torch.backends.mha.get_fastpath_enabled(), torch.compiler.config.cache_key_tag
@@ -103,16 +130,19 @@ def nested(q):
     return torch.nested.nested_tensor([q[0], q[0, :, :2]])
 
 
+@torch.enable_grad()
+def gradient_of_self_attention(q):
+    x = q.clone().requires_grad_()
+    return torch.autograd.grad(F.scaled_dot_product_attention(x, q, q).sum(), x)[0]
+
+
 UNSUPPORTED = {
     "torch.float64": lambda q: F.scaled_dot_product_attention(*[q.double()] * 3),
-    "dropout": lambda q: F.scaled_dot_product_attention(q, q, q, dropout_p=0.5),
     "head size": lambda q: F.scaled_dot_product_attention(*[q.repeat(1, 1, 1, 80)] * 3),
     "transform": lambda q: torch.func.jvp(F.scaled_dot_product_attention, (q[0],) * 3, (q[0],) * 3)[1],
     "meta": lambda q: torch.zeros(F.scaled_dot_product_attention(*[q.to("meta")] * 3).shape),
     "nested": lambda q: F.scaled_dot_product_attention(*[nested(q)] * 3).unbind()[1],
-    "gradient": torch.enable_grad()(
-        lambda q: torch.autograd.grad(F.scaled_dot_product_attention(x := q.clone().requires_grad_(), q, q).sum(), x)[0]
-    ),
+    "gradient at a head size above 256": lambda q: gradient_of_self_attention(q.repeat(1, 1, 1, 33)),
 }
 
 
@@ -221,4 +251,5 @@ def test_an_m5_leaves_only_plain_16_bit_prefill_to_stock(monkeypatch):
 
     assert not is_ours(q, q, q)
     assert is_ours(q, q, q, strict=True) and is_ours(q, q, q, mask) and is_ours(q[:, :, :1], q, q)
-    assert is_ours(*[q.float()] * 3)
+    assert is_ours(*[q.float()] * 3) and is_ours(q, q, q, None, 0.5)
+    assert _handover.why_slower(q.clone().requires_grad_(), q, q, None, 0.0) is None

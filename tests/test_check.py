@@ -18,9 +18,8 @@ def test_check_passes_and_times_only_real_devices(device):
     report = json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
     simulated = device == "mps" and SIMULATED
     assert (report["passed"], report["simulated"], report["torch"]) == (True, simulated, torch.__version__)
-    assert [0 < outcome["error"] <= outcome["bound"] for outcome in report["outcomes"]] == [True] * 3 * len(
-        _check.CASES
-    )
+    cases = _check.CASES + _check.GRADIENT_CASES
+    assert [0 < outcome["error"] <= outcome["bound"] for outcome in report["outcomes"]] == [True] * 3 * len(cases)
     assert len(report["timings"]) == (0 if simulated else 2)
 
 
@@ -31,14 +30,16 @@ def refuse(*inputs, **options):
 @pytest.mark.parametrize(
     ("run", "message"),
     [
-        (lambda *inputs, causal: fa.attention(*inputs), "but the bound is"),
-        (lambda *inputs, causal: fa.attention(*inputs, causal=causal) * torch.nan, "holds nan"),
+        (lambda q, k, v, causal: fa.attention(q, k, v), "but the bound is"),
+        (lambda q, k, v, causal: fa.attention(q, k, v, causal=causal) * torch.nan, "the output holds nan"),
+        (lambda q, k, v, causal: fa.attention(q, 2 * k - k.detach(), v, causal=causal), "in the gradient of k is"),
         (refuse, "the compiler's message"),
     ],
 )
 def test_a_failure_is_named_and_the_other_cases_still_run(monkeypatch, capsys, run, message):
     good = _check.CASES[0]
-    monkeypatch.setattr(_check, "CASES", (_check_cases.Case("planted", run, (2, 1, 32), 4, 9), good))
+    monkeypatch.setattr(_check, "CASES", (_check_cases.Case("planted", run, (2, 1, 32), 4, 9, {}, 1), good))
+    monkeypatch.setattr(_check, "GRADIENT_CASES", ())
     monkeypatch.setattr(sys, "argv", ["torch_fm_attn", "check", "--device", "cpu"])
     with pytest.raises(SystemExit, match="1"):
         command_line.main()
@@ -51,6 +52,7 @@ def test_a_failure_is_named_and_the_other_cases_still_run(monkeypatch, capsys, r
 
 def test_a_failure_while_timing_keeps_the_report(monkeypatch):
     monkeypatch.setattr(_check, "CASES", _check.CASES[:1])
+    monkeypatch.setattr(_check, "GRADIENT_CASES", ())
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", refuse)
     monkeypatch.setattr(_check, "_TIMED_CALLS", {"short": (1, 8)})
     report = _check.check("cpu")

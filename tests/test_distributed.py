@@ -29,6 +29,8 @@ TWO_RANK_CASES = [
     "the_drop_in_matches_stock",
     "a_layer_can_reshape_the_output",
     "gradients_may_be_off",
+    "gradients_follow_the_split",
+    "a_layer_trains",
     "parts_merge",
     "mistakes_raise_on_every_rank",
 ]

@@ -102,9 +102,26 @@ def test_it_raises_where_stock_does(change):
             function(**arguments)
 
 
-def test_dropout_is_refused_and_not_ignored():
-    with pytest.raises(NotImplementedError, match="no dropout"):
-        scaled_dot_product_attention(*uniform(3, 2, 8), dropout_p=0.5)
+def test_a_dropout_of_1_gives_zeros_as_in_stock():
+    q = uniform(2, 5, 8).requires_grad_()
+    for function in (F.scaled_dot_product_attention, scaled_dot_product_attention):
+        out = function(q, q, q, dropout_p=1.0)
+        assert not out.any() and not torch.autograd.grad(out.sum(), q)[0].any()
+
+
+@pytest.mark.parametrize(
+    "leading", [((), (), ()), ((2, 1), (2, 3), (1, 3)), ((2, 3, 2), (3, 1), (2, 1, 2)), ((2, 0), (2, 0), (2, 0))]
+)
+@pytest.mark.parametrize(("tokens", "is_causal"), [(3, False), (3, True), (7, True)])
+def test_gradients_are_summed_over_what_broadcasts(device, leading, tokens, is_causal):
+    last = [(tokens, 64), (5, 64), (5, 64), (1, 5)]
+    inputs = [uniform(*lead, *sizes).requires_grad_() for lead, sizes in zip((*leading, ()), last, strict=True)]
+    hidden = torch.full((tokens, 5), -torch.inf if is_causal else 0).triu(1)
+    expected = stock(*inputs[:3], inputs[3] + hidden)
+    out = scaled_dot_product_attention(*(tensor.to(device) for tensor in inputs), is_causal=is_causal)
+    upstream = uniform(*out.shape)
+    ours, exact = (torch.autograd.grad(x.cpu(), inputs, upstream, materialize_grads=True) for x in (out, expected))
+    torch.testing.assert_close(ours, exact, rtol=0, atol=2e-5)
 
 
 def test_autocast_casts_the_mask_too(device):

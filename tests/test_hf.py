@@ -251,11 +251,6 @@ def test_an_unknown_keyword_is_refused_by_name(keyword):
         ours("llama")(HOLES, **keyword)
 
 
-def test_dropout_is_refused():
-    with pytest.raises(ValueError, match=r"dropout=0\.1"):
-        tiny_model("llama", "fm_attn", attention_dropout=0.1).train()(HOLES)
-
-
 def test_the_cache_refuses_other_attention_an_encoder_and_too_many_tokens():
     with pytest.raises(ValueError, match=r"call hf\.enable"):
         eager("mistral")(HOLES, past_key_values=hf.Cache(eager("mistral").config))

@@ -33,6 +33,19 @@ def test_scores_are_never_materialised(cuda):
     assert extra < 2 * q.nbytes
 
 
+def test_training_at_32768_tokens_takes_less_than_twice_its_tensors(cuda):
+    q, k, v = (
+        x.to(cuda).requires_grad_() for x in make_inputs((8, 2, 128), 32768, 32768, batch=1, dtype=torch.float16)
+    )
+    grad_out = torch.ones_like(q)
+    gradients, extra = peak_extra_bytes(
+        lambda: torch.autograd.grad(fa.attention(q, k, v, causal=True, dropout_p=0.1), (q, k, v), grad_out)
+    )
+    given = sum(rows.nbytes for rows in (q, k, v, grad_out))
+    assert given + extra < 2 * (2 * given)
+    assert all(gradient.isfinite().all() for gradient in gradients)
+
+
 def test_an_append_to_a_far_batch_row_changes_only_its_slot(cuda):
     storage = torch.zeros(2**31 + 2**12, dtype=torch.float16, device=cuda)
     k, v = (storage.as_strided((3, 1, 8, 64), (2**30, 512, 64, 1), start) for start in (0, 512))

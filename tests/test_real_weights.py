@@ -1,8 +1,11 @@
 """Pretrained models give the same results as with stock attention. The first run downloads them."""
 
+import runpy
+
+import pytest
 import torch
 import transformers
-from support import SIMULATED
+from support import ROOT, SIMULATED
 from tiny_models import generated_logits
 
 from torch_fm_attn import hf
@@ -28,6 +31,27 @@ def test_smollm2(device):
     generated = generated_logits(model, inputs, 3, past_key_values=hf.Cache(model.config))
     assert calls >= model.config.num_hidden_layers
     torch.testing.assert_close((prefilled, generated), expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.long
+def test_fine_tuning_smollm2_follows_eager_attentions_loss_curve(device):
+    if device == "mps" and SIMULATED:
+        pytest.skip("too much work for the simulator")
+    example = runpy.run_path(ROOT / "examples" / "finetune.py")
+    texts = [f"The otter numbered {n} filed {n * n} forms, and then{' slept' * (n % 4)} swam home." for n in range(30)]
+    documents = transformers.AutoTokenizer.from_pretrained(SMOLLM2)(texts).input_ids
+
+    def losses(attention):
+        kind = {"dtype": torch.float32, "attn_implementation": attention}
+        model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, **kind).to(device)
+        return torch.tensor([*example["train"](model, example["packed_batches"](documents, 64), 20, 1e-4)])
+
+    ours, expected = losses("fm_attn"), losses("eager")
+    print(
+        f"from {expected[0]:.3f} to {expected[-1]:.3f}; the largest difference is {(ours - expected).abs().max():.1e}"
+    )
+    assert expected[-1] < expected[0] - 1
+    torch.testing.assert_close(ours, expected, rtol=0, atol=2e-3)
 
 
 def test_minilm_on_a_padded_batch():

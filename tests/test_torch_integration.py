@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import SIMULATED, assert_accurate, make_inputs, same_bits, uniform
+from support import assert_accurate, backend_for, make_inputs, same_bits, uniform
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
@@ -17,11 +17,6 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-def backend_for(device):
-    """Inductor would emit Metal of its own for the ops around ours, which the simulator does not serve."""
-    return "aot_eager" if device == "mps" and SIMULATED else "inductor"
-
-
 def samples(device):
     def rand(*shape):
         return uniform(*shape).to(device)
@@ -32,17 +27,36 @@ def samples(device):
     q, k, v = rand(2, 5, 9, 64).transpose(1, 2), rand(2, 3, 20, 64), rand(2, 3, 20, 32)
     caches, new = (rand(3, 20, 64), rand(3, 20, 64)), (rand(2, 3, 64), rand(2, 3, 64))
     states = rand(9, 2), rand(9, 2).abs(), rand(9, 2, 64)
-    return {
+    packed = rand(7, 9, 64), rand(9, 3, 64), rand(9, 3, 32), index([0, 2, 6]), index([0, 5, 9]), 4, 5
+    dropout = 0.3, torch.tensor(-77).to(device)
+    forwards = {
         "attention": [
             (q, k, v),
             (q.contiguous(), k, v, True, 0.3, 12, None, 2),
             (q[:, :, :1], k, v, True, None, None, index([7, 20]), 0, index(1)),
             (q, k, v, False, None, None, None, 0, None, rand(5, 20), 4, 2, 30.0, rand(9), rand(2, 9)),
             (q, k, v, True, None, None, index(45), 0, None, None, 7, 0, None, None, None, False, True),
+            (q, k, v, True, None, None, None, 0, None, rand(5, 20), -1, -1, None, None, None, True, False, *dropout),
         ],
-        "varlen_attention": [
-            (rand(7, 9, 64), rand(9, 3, 64), rand(9, 3, 32), index([0, 2, 6]), index([0, 5, 9]), 4, 5, True)
-        ],
+        "varlen_attention": [(*packed, True), (*packed, False, None, None, None, 3, 1, 9.0, rand(9), None, *dropout)],
+    }
+
+    def backward(name, nth, mask_shape=None):
+        arguments = forwards[name][nth]
+        out, row_max, row_log_sum = getattr(torch.ops.fm_attn, name)(*arguments)
+        return (
+            rand(*out.shape),
+            rand(*row_max.shape) if nth else None,
+            out,
+            row_max,
+            row_log_sum,
+            mask_shape,
+            *arguments,
+        )
+
+    return forwards | {
+        "attention_backward": [backward("attention", 0), backward("attention", 5, [5, 20])],
+        "varlen_attention_backward": [backward("varlen_attention", nth) for nth in (0, 1)],
         "cache_append": [(rand(2, 3, 2, 64), rand(2, 3, 2, 32), k, v, 0, index(19), ring) for ring in (False, True)],
         "kv_append": [(*new, *caches, 19), (*new, *caches, 0, index(19))],
         "flash_decode": [(rand(9, 64), *caches, *states, 2, 16, *length) for length in ((20,), (0, index(20)))],
@@ -66,10 +80,13 @@ def test_opcheck(device, name):
         assert set(results.values()) == {"SUCCESS"}
 
 
-def test_autograd_is_registered():
-    q, k, v = (tensor.requires_grad_() for tensor in make_inputs((9, 3, 64), 2, 9))
-    checks = ("test_autograd_registration", "test_schema", "test_faketensor")
-    assert set(torch.library.opcheck(torch.ops.fm_attn.attention, (q, k, v), test_utils=checks).values()) == {"SUCCESS"}
+@pytest.mark.parametrize(("name", "nth"), [("attention", 0), ("attention", 5), ("varlen_attention", 1)])
+def test_opcheck_with_gradients(device, name, nth):
+    arguments = [
+        given.detach().requires_grad_() if torch.is_tensor(given) and given.is_floating_point() else given
+        for given in samples(device)[name][nth]
+    ]
+    assert set(torch.library.opcheck(getattr(torch.ops.fm_attn, name).default, arguments).values()) == {"SUCCESS"}
 
 
 FORWARDS = {
@@ -83,20 +100,23 @@ FORWARDS = {
     ),
     "ring": lambda q, k, v: fa.KVCache(2, 3, 64, 2, sliding_window=2, device=q.device)(q, k, v),
     "cache": lambda q, k, v: fa.KVCache(2, 3, 64, device=q.device)(q, k, v),
+    "cache's mask": lambda q, k, v: fa.KVCache(2, 3, 64, device=q.device)(
+        *(x.detach() for x in (q, k, v)), mask=q[..., :5] + k[:, :1, :, :5] + v[:, :1, :, :5], return_lse=True
+    )[1],
     "prefill": lambda q, k, v: ops.flash_prefill(q[0].transpose(0, 1), k[0], v[0], 0),
     "decode": lambda q, k, v: ops.flash_decode_reduce(*ops.flash_decode(q[0, :, 0], k[0], v[0], 5, 1, 16)),
 }
 
 
 @pytest.mark.parametrize("needs_gradient", [0, 1, 2], ids=list("qkv"))
-@pytest.mark.parametrize("forward", FORWARDS)
-def test_forward_works_on_tensors_that_require_a_gradient_and_backward_raises(device, forward, needs_gradient):
+@pytest.mark.parametrize("forward", ["ring", "cache", "cache's mask", "prefill", "decode"])
+def test_what_writes_in_place_runs_forward_and_refuses_a_backward(device, forward, needs_gradient):
     inputs = [tensor.to(device) for tensor in make_inputs((9, 3, 64), 5, 5)]
     expected = FORWARDS[forward](*inputs)
     inputs[needs_gradient].requires_grad_()
     out = FORWARDS[forward](*inputs)
     assert same_bits(out.detach(), expected)
-    with pytest.raises(NotImplementedError, match="no backward"):
+    with pytest.raises(NotImplementedError, match="for inference only"):
         out.sum().backward()
 
 
@@ -110,16 +130,19 @@ def test_forward_mode_differentiation_raises(forward):
 def test_out_is_returned_for_inputs_that_require_a_gradient():
     out = torch.empty(5, 9, 64)
     assert ops.flash_prefill(uniform(5, 9, 64).requires_grad_(), *uniform(2, 3, 5, 64), 0, out=out) is out
-    with pytest.raises(NotImplementedError, match="no backward"):
+    with pytest.raises(NotImplementedError, match="for inference only"):
         out.sum().backward()
 
 
-@pytest.mark.parametrize("forward", ["attention", "prefill"])
-def test_the_same_holds_when_compiled(forward):
+@pytest.mark.parametrize("through_a_cache", [False, True])
+def test_the_same_holds_when_compiled(through_a_cache):
+    def forward():
+        return fa.KVCache(2, 3, 64, 8) if through_a_cache else FORWARDS["prefill"]
+
     inputs = [tensor.requires_grad_() for tensor in make_inputs((9, 3, 64), 5, 5)]
-    out = torch.compile(FORWARDS[forward], backend="aot_eager", fullgraph=True)(*inputs)
-    assert same_bits(out.detach(), FORWARDS[forward](*inputs).detach())
-    with pytest.raises(NotImplementedError, match="no backward"):
+    out = torch.compile(forward(), backend="aot_eager", fullgraph=True)(*inputs)
+    assert same_bits(out.detach(), forward()(*inputs).detach())
+    with pytest.raises(NotImplementedError, match="for inference only"):
         out.sum().backward()
 
 

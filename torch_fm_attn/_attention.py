@@ -62,8 +62,22 @@ def needs_gradient(arguments: tuple[Any, ...]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
 
 
+def _refuse_gradient_transforms() -> None:
+    """PyTorch cannot apply them to an op's registered rule, and its own message does not say so."""
+    transforms = [interpreter.key() for interpreter in torch._C._functorch.get_interpreter_stack()]
+    if torch.is_grad_enabled() and torch._C._functorch.TransformType.Grad in transforms:
+        raise NotImplementedError(
+            "torch_fm_attn does not work under torch.func's grad, vjp or jacrev: use backward() or torch.autograd.grad"
+        )
+
+
 def call_op(op: Any, arguments: tuple[Any, ...]) -> Any:
-    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled() or needs_gradient(arguments):
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+        return op(*arguments)
+    if torch._C._are_functorch_transforms_active():  # under vmap a tensor hides that it requires a gradient
+        _refuse_gradient_transforms()
+        return op(*arguments)
+    if needs_gradient(arguments):
         return op(*arguments)
     with torch._C._AutoDispatchBelowAutograd():  # the autograd rule is Python, and costs more than the op itself
         return op(*arguments)

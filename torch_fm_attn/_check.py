@@ -6,19 +6,24 @@ import platform
 import sys
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from ._accuracy import Expected
-from ._arguments import DTYPES
+from ._accuracy import Expected, differentiable, expected_gradients
+from ._arguments import DTYPES, draw_seed
 from ._attention import attention
-from ._check_cases import CASES, Case
+from ._check_cases import CASES, GRADIENT_CASES, Case
 from ._timing import device_name, is_simulated, microseconds
+from ._tuning import tuned
 
 _TIMED_HEADS = (32, 8, 128)
 _TIMED_CALLS = {"decode, 4096 keys": (1, 4096), "causal prefill, 1024 tokens": (1024, 1024)}
 _BAR_WIDTH = 30
+_DROPOUT_STATE = 0  # the generator starts from it, so that the reference can draw the same seed
+_OUTPUT = "the output"
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ def _cell(outcome: Outcome) -> str:
     return "FAILED" if outcome.failure else f"{outcome.error:.1e} {(outcome.error or 0) / (outcome.bound or 1):4.0%}"
 
 
-def _inputs(batch: int, heads: tuple[int, int, int], tokens: int, keys: int, dtype: torch.dtype) -> list[torch.Tensor]:
+def _inputs(batch: int, heads: tuple[int, int, int], tokens: int, keys: int, dtype: torch.dtype) -> list[Tensor]:
     """The queries are large, so that a few keys decide each row and a wrong score shows."""
     generator = torch.Generator().manual_seed(0)
     q = 4 * torch.randn(batch, heads[0], tokens, heads[2], generator=generator)
@@ -84,20 +89,44 @@ def _inputs(batch: int, heads: tuple[int, int, int], tokens: int, keys: int, dty
     return [rows.to(dtype) for rows in (q, k, v)]
 
 
+def _results(case: Case, arguments: dict[str, Any], grad_out: Tensor, device: str) -> dict[str, Tensor]:
+    """The output, and any gradients under their arguments' names."""
+    given = {name: value.to(device) if torch.is_tensor(value) else value for name, value in arguments.items()}
+    torch.manual_seed(_DROPOUT_STATE)
+    if case.backward_splits is None:
+        return {_OUTPUT: case.run(given.pop("q"), given.pop("k"), given.pop("v"), **given).cpu()}
+    leaves = {name: given[name].detach().requires_grad_() for name in differentiable(given)}
+    with tuned(splits=case.backward_splits):
+        out = case.run(**given | leaves)
+        gradients = torch.autograd.grad(out, list(leaves.values()), grad_out.to(device))
+    return {name: result.detach().cpu() for name, result in zip((_OUTPUT, *leaves), (out, *gradients), strict=True)}
+
+
 def _outcome(case: Case, dtype: torch.dtype, device: str) -> Outcome:
+    """That of the result which is worst for its bound."""
     inputs = _inputs(2, case.heads, case.tokens, case.keys, dtype)
-    options = {name: value.to(device) if torch.is_tensor(value) else value for name, value in case.options.items()}
+    arguments: dict[str, Any] = dict(zip("qkv", inputs, strict=True), causal=True, **case.options)
+    grad_out = torch.randn(inputs[0].shape, generator=torch.Generator().manual_seed(1)).to(dtype)
     outcome = partial(Outcome, case.name, _name_of(dtype))
     try:
-        out = case.run(*(rows.to(device) for rows in inputs), causal=True, **options).cpu()
+        results = _results(case, arguments, grad_out, device)
     except RuntimeError as raised:  # such as a variant that does not compile; the others may still work
         return outcome(failure=str(raised))
-    expected = Expected(*inputs, causal=True, **case.options)
-    error = expected.error_of(out)
-    if not math.isfinite(error):
-        return outcome(failure=f"the output holds {error}")
-    too_large = f"the error is {error:.1e}, but the bound is {expected.bound:.1e}"
-    return outcome(error, expected.bound, None if error <= expected.bound else too_large)
+    if "dropout_p" in arguments:
+        torch.manual_seed(_DROPOUT_STATE)
+        arguments["dropout_seed"] = draw_seed(torch.device(device))
+    expected: dict[str, Any] = {_OUTPUT: Expected(**arguments)}
+    if case.backward_splits is not None:
+        expected |= expected_gradients(grad_out=grad_out, **arguments)
+    measured = []
+    for name, result in results.items():
+        what, error = name if name == _OUTPUT else f"the gradient of {name}", expected[name].error_of(result)
+        if not math.isfinite(error):
+            return outcome(failure=f"{what} holds {error}")
+        measured.append((error, expected[name].bound, what))
+    error, bound, what = max(measured, key=lambda measure: measure[0] / measure[1])
+    too_large = f"the error in {what} is {error:.1e}, but the bound is {bound:.1e}"
+    return outcome(error, bound, None if error <= bound else too_large)
 
 
 def _timing(call: str, device: str) -> Timing:
@@ -120,7 +149,7 @@ def _system() -> str:
 
 
 def check(device: str) -> Report:
-    calls = list(itertools.product(CASES, DTYPES))
+    calls = list(itertools.product(CASES + GRADIENT_CASES, DTYPES))
     steps = len(calls) + 1
     outcomes = []
     for done, (case, dtype) in enumerate(calls):

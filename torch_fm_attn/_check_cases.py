@@ -56,7 +56,10 @@ def _through_the_ops(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
 
 @dataclass(frozen=True)
 class Case:
-    """`run` must give `attention(q, k, v, causal=True, **options)` for a batch of two. `heads` is (H, Hkv, D)."""
+    """`run` must give `attention(q, k, v, causal=True, **options)` for a batch of two. `heads` is (H, Hkv, D).
+
+    With `backward_splits`, the gradients are checked too, and both passes are planned with that many splits.
+    """
 
     name: str
     run: Callable[..., Tensor]
@@ -64,6 +67,7 @@ class Case:
     tokens: int
     keys: int
     options: dict[str, Any] = field(default_factory=dict)
+    backward_splits: int | None = None
 
 
 _KEYS = torch.arange(600)
@@ -84,4 +88,16 @@ CASES = (
     Case("cache", _through_a_cache, (9, 3, 64), 43, 43),
     Case("ring cache", _through_a_cache, (9, 3, 64), 43, 43, {"window_size": (9, 0)}),
     Case("ops", _through_the_ops, (16, 2, 256), 1, 200),
+)
+
+_RAMP_WITH_HOLES = (_HOLES * _KEYS).log() * torch.linspace(0.5, 1.5, 12)[:, None]
+
+GRADIENT_CASES = (
+    Case("backward", attention, (4, 1, 128), 37, 70, {"kv_start": torch.tensor([0, 45])}, 1),
+    Case("split backward", attention, (9, 3, 64), 37, 70, {"kv_len": torch.tensor([70, 30])}, 3),
+    Case("wide backward", attention, (2, 1, 256), 20, 40, {"window_size": (25, 0)}, 2),
+    Case("masked backward", attention, (9, 3, 64), 12, 600, {"mask": _RAMP_WITH_HOLES, **_BIASES}, 1),
+    Case("packed backward", _packed, (9, 3, 64), 13, 40, {"dropout_p": 0.25}, 3),
+    Case("decode dropout", attention, (9, 3, 64), 1, 77, {"dropout_p": 0.25}, 3),
+    Case("prefill dropout", attention, (9, 3, 64), 37, 70, {"dropout_p": 0.25}, 1),
 )

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._arguments import operands
+from .._arguments import dropout_arguments, operands
 from .._attention import attention_op, call_op, op_arguments
 from .._drop_in import top_left_causal
 from ._masks import OUT_OF_ORDER, Mask
+from ._packing import Packing
 from ._support import NAME
 
-# Models hand these on to their attention, where eager attention ignores them too. What the first two lines describe is
-# already in the mask.
-_WITHOUT_EFFECT = frozenset(
+# Models hand these on to their attention. What the first line describes is already in the mask, the second line
+# describes packed sequences, and eager attention ignores the rest too.
+_KNOWN_KEYWORDS = frozenset(
     """
     sliding_window position_ids cache_position
     cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k seq_idx
@@ -55,6 +56,23 @@ def _with_bias(mask: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> 
     return mask if mask is None or mask.dtype in (torch.bool, dtype) else mask.float()
 
 
+def _packing(
+    module: nn.Module, mask: Mask | Tensor | None, q: Tensor, k: Tensor, keywords: dict[str, Any]
+) -> Packing | None:
+    if keywords.get("cu_seq_lens_q") is None:
+        return mask.packing if isinstance(mask, Mask) else None
+    if q.shape[2] != k.shape[2]:
+        raise ValueError(
+            f"{_name_of(module)} passes cu_seq_lens_q with {q.shape[2]} queries and {k.shape[2]} keys, but {NAME} "
+            "takes packed sequences only in self-attention with no earlier tokens"
+        )
+    return Packing.of_keywords(keywords, q.shape[2])
+
+
+def _within(mask: Tensor | None, shown: Tensor) -> Tensor:
+    return shown if mask is None else mask & shown if mask.dtype == torch.bool else mask.where(shown, -math.inf)
+
+
 def attend(
     module: nn.Module,
     query: Tensor,
@@ -66,16 +84,26 @@ def attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    dropout: float = 0.0,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     for name, given in keywords.items():
-        if name not in _WITHOUT_EFFECT and given is not None and (not isinstance(given, (int, float)) or given):
+        if name not in _KNOWN_KEYWORDS and given is not None and (not isinstance(given, (int, float)) or given):
             shown = "" if isinstance(given, Tensor) else f"={given!r}"
             raise ValueError(f"{_name_of(module)} passes {name}{shown} to its attention, which {NAME} does not support")
 
     q, k, v = operands(query, key, value)
     options = _mask_options(module, attention_mask, is_causal, query, key)
+    packing = _packing(module, attention_mask, query, key, keywords)
+    if packing is not None:
+        if position_bias is None and "mask" not in options and "kv_start" not in options:
+            reach = {name: options[name] for name in ("causal", "window_size") if name in options}
+            return packing.attend(
+                q, k, v, scale=scaling, softcap=softcap, sinks=s_aux, dropout_p=dropout, **reach
+            ), None
+        options = options | {"mask": _within(options.get("mask"), packing.as_mask(q.shape[0], q.shape[2]))}
     if position_bias is not None or "mask" in options:
         options = options | {"mask": _with_bias(options.get("mask"), position_bias, q.dtype)}
-    arguments = op_arguments(q, k, v, scale=scaling, softcap=softcap, sinks=s_aux, **options)
+    lottery = dropout_arguments(dropout, q) if dropout else ()
+    arguments = op_arguments(q, k, v, scale=scaling, softcap=softcap, sinks=s_aux, dropout=lottery, **options)
     return call_op(attention_op, arguments)[0].transpose(1, 2).contiguous(), None

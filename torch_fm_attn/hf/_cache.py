@@ -9,11 +9,17 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidi
 
 from .._arguments import integer_at_least
 from .._cache import KVCache, grown
+from .._inference_only import depending_on, detached
 from .._ring import SPARE_SLOTS
 from ._masks import OUT_OF_ORDER
 from ._support import NAME
 
 _append = torch.ops.fm_attn.cache_append.default
+
+
+def _as_stored(stored: tuple[Tensor, Tensor], keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Storage cuts the gradients off, so a backward that would reach it must raise."""
+    return depending_on(detached(stored), keys, values) if keys.requires_grad or values.requires_grad else stored
 
 
 class _GrowingLayer(DynamicLayer):
@@ -86,7 +92,7 @@ class _FixedLayer(CacheLayerMixin):
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         self.store.append(key_states, value_states)
-        return self._without_padding(self.store.keys, self.store.values)
+        return _as_stored(self._without_padding(self.store.keys, self.store.values), key_states, value_states)
 
     def _without_padding(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         sizes = self.store.head_dim, self.store.value_dim
@@ -168,6 +174,7 @@ class _RingLayer(_FixedLayer):
             return ring
         if old is None:
             return key_states, value_states
+        old = _as_stored(old, key_states, value_states)
         return torch.cat([old[0], key_states], dim=2), torch.cat([old[1], value_states], dim=2)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:

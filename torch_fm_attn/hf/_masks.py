@@ -1,5 +1,6 @@
 """Turns transformers' mask functions into `attention`'s options. Lengths stand in for a tensor wherever they can."""
 
+import inspect
 from typing import Any, NoReturn
 
 import torch
@@ -12,6 +13,7 @@ from transformers.masking_utils import (
     sliding_window_causal_mask_function,
 )
 
+from ._packing import Packing
 from ._support import NAME
 
 OUT_OF_ORDER = "fm_attn_out_of_order"  # an attribute that marks a ring's keys, which only a Mask describes
@@ -27,10 +29,13 @@ class Mask:
 
     ndim = 4  # transformers takes anything of this rank as a finished mask
 
-    def __init__(self, model_type: str, options: dict[str, Any], keys: int | None = None) -> None:
+    def __init__(
+        self, model_type: str, options: dict[str, Any], keys: int | None = None, packing: Packing | None = None
+    ) -> None:
         self.model_type = model_type
         self.options = options
         self.keys = keys  # how many the lengths count on
+        self.packing = packing
 
     def _refuse(self, *operands: object) -> NoReturn:
         raise MaskTouched(f"model type {self.model_type!r} works on its attention mask itself, so it cannot use {NAME}")
@@ -58,6 +63,29 @@ def _is_plain_sliding(mask_function: Any, ring: bool, others: dict[str, Any]) ->
         return ring and not others.get("use_vmap") and "allow_is_bidirectional_skip" not in others
     parts, known_parts = mask_function.__closure__[0].cell_contents, _SLIDING.__closure__[0].cell_contents
     return len(parts) == 2 and parts[0].__code__ is known_parts[0].__code__ and parts[1] is causal_mask_function
+
+
+def _captured_by(mask_function: Any, maker: str) -> dict[str, Any]:
+    """A closure's variables, if the function of that name made it."""
+    is_its = getattr(mask_function, "__qualname__", "").startswith(f"{maker}.<locals>.")
+    return dict(inspect.getclosurevars(mask_function).nonlocals) if is_its else {}
+
+
+def _packed_mask(model_type: str, mask_function: Any, keys: int, others: dict[str, Any]) -> Mask | None:
+    """For a causal or sliding mask that `position_ids` cut into sequences. Any other gives None."""
+    if torch.compiler.is_compiling():  # the number of sequences depends on the data
+        return None
+    parts = _captured_by(mask_function, "and_masks").get("mask_functions", ())
+    labels = _captured_by(parts[1], "packed_sequence_mask_function") if len(parts) == 2 else {}
+    if not labels:
+        return None
+    within = _captured_by(parts[0], "remap_positions_for_packed_sequence").get("mask_function", parts[0])
+    options: dict[str, Any] = {"causal": True}
+    if within is not causal_mask_function:
+        if not _is_plain_sliding(within, False, others):
+            return None
+        options["window_size"] = (others["local_size"] - 1, 0)
+    return Mask(model_type, options, keys, Packing.of_labels(labels["packed_sequence_mask"]))
 
 
 def _key_mask(padding: Tensor, kv_length: int, kv_offset: int) -> Tensor:
@@ -140,6 +168,8 @@ def describe_mask(
             return Mask(model_type, {"mask": _key_mask(attention_mask, kv_length, kv_offset)})
         if others.get("allow_is_bidirectional_skip"):
             return None
+    if attention_mask is None and (packed := _packed_mask(model_type, mask_function, kv_length, others)):
+        return packed
     others |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     sizes = {"q_length": q_length, "kv_length": kv_length, "q_offset": q_offset, "kv_offset": kv_offset}
     dense = sdpa_mask(**sizes, mask_function=mask_function, attention_mask=attention_mask, **others)
