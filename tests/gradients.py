@@ -53,7 +53,7 @@ def check_gradients(device, q, k, v, upstream=None, call=with_lse, **options):
 
 
 def _joined(name, parts, tokens):
-    """A packed call's expected gradient, from its sequences'. Tokens past the last one get zeros."""
+    """A packed call's expected gradient, from its sequences'. Keys past the last one get zeros."""
 
     def join(field):
         tensors = [getattr(part[name], field) for part in parts]

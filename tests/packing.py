@@ -26,7 +26,10 @@ def batched(rows):
 
 
 def each_sequence(query_counts, key_counts, options):
-    """Gives its slice of the queries, its slice of the keys, and the reference's options for it."""
+    """Gives its slice of the queries, its slice of the keys, and the reference's options for it.
+
+    The query tokens past the last sequence come last, as one with no keys.
+    """
     starts = starts_of(query_counts), starts_of(key_counts)
     for index in range(len(query_counts)):
         own = options | {"first_batch": index}
@@ -34,6 +37,7 @@ def each_sequence(query_counts, key_counts, options):
             if torch.is_tensor(options.get(name)) and options[name].dim() == rank:
                 own[name] = options[name][index]
         yield *(slice(*bounds[index : index + 2].tolist()) for bounds in starts), own
+    yield slice(sum(query_counts), None), slice(0), {"sinks": options.get("sinks")}
 
 
 def attend_packed(q, k, v, query_counts, key_counts, **options):
@@ -44,7 +48,6 @@ def attend_packed(q, k, v, query_counts, key_counts, **options):
 
 def assert_accurate_packed(out, lse, q, k, v, query_counts, key_counts, **options):
     assert (out.shape, lse.shape) == ((*q.shape[:2], v.shape[2]), (q.shape[1], len(q)))
-    assert not out[sum(query_counts) :].cpu().any()
     for queries, keys, own in each_sequence(query_counts, key_counts, options):
         inputs = batched(q[queries]), batched(k[keys]), batched(v[keys])
         assert_accurate(batched(out[queries]), *inputs, lse.cpu()[None, :, queries], **own)
