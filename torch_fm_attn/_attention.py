@@ -59,7 +59,11 @@ def is_causal_bias(mask: object) -> bool:
 
 
 def needs_gradient(arguments: tuple[Any, ...]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+    if not torch.is_grad_enabled():
+        return False
+    if torch.compiler.is_dynamo_compiling():  # it cannot trace the faster way
+        return any(isinstance(given, Tensor) and given.requires_grad for given in arguments)
+    return torch._C._any_requires_grad(*arguments)
 
 
 def _refuse_gradient_transforms() -> None:

@@ -1,6 +1,6 @@
 """The gradients of the two attention ops.
 
-A rule returns `row_max` as a constant, so the lse's gradient arrives through `row_log_sum`.
+`row_max` counts as a constant, so the lse's gradient arrives through `row_log_sum`.
 """
 
 import math
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _native  # noqa: F401
+from ._arguments import is_dtensor
 
 
 def _sinks_gradient(sinks: Tensor, row_max: Tensor, row_log_sum: Tensor, row_delta: Tensor) -> Tensor:
@@ -43,7 +44,10 @@ def _register(name: str) -> None:
             raise NotImplementedError("alibi_slopes requires a gradient, but slopes are constants: detach() it")
         mask_shape = inputs[names.index("mask")].shape if needs.get("mask") else None
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-        *rows, row_delta, grad_mask = backward_op(grad_out, grad_lse, out, row_max, row_log_sum, mask_shape, *inputs)
+        run = backward_op
+        if is_dtensor(out):
+            from .distributed import sharded_backward as run
+        *rows, row_delta, grad_mask = run(grad_out, grad_lse, out, row_max, row_log_sum, mask_shape, *inputs)
         gradients = dict(zip("qkv", rows, strict=True), mask=grad_mask)
         if needs.get("sinks"):
             gradients["sinks"] = _sinks_gradient(inputs[names.index("sinks")], row_max, row_log_sum, row_delta)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._attention import needs_gradient
+
 
 # The refusal is an op because torch.compile traces a backward along with its forward: raising in the rule itself would
 # stop a forward that nobody differentiates.
@@ -47,7 +49,7 @@ def detached(arguments: Iterable[Any]) -> tuple[Any, ...]:
 
 def depending_on(result: Any, *inputs: object) -> Any:
     """Makes `backward()` raise through a tensor, or a tuple of them, where it would silently skip the inputs."""
-    if not (torch.is_grad_enabled() and any(_requires_grad(given) for given in inputs)):
+    if not needs_gradient(inputs):
         return result
     if isinstance(result, tuple):
         return tuple(depending_on(part, *inputs) for part in result)

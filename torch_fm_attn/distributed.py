@@ -5,20 +5,18 @@ exported program does, must import it.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec
-from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSchemaInfo
+from torch.distributed.tensor._op_schema import OpSchema, OpSpec, OpStrategy, RuntimeSchemaInfo
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
 from . import _rules  # noqa: F401
 
 _BATCH, _HEADS = 0, 1
-_MASK_SHAPE = 5  # among the backward op's arguments
 
 # Where each argument has its batch and its heads. They count from the end, as broadcasting does.
 _AXES = {
@@ -29,53 +27,64 @@ _AXES = {
     "sinks": (None, -1),
     "alibi_slopes": (-2, -1),
 }
-_SHAPED_AS_QUERIES = ("q", "out", "grad_out", "row_max", "row_log_sum", "grad_lse")
+_NEVER_BROADCAST = ("q", "out", "grad_out", "row_max", "row_log_sum", "grad_lse")
 
 
 def _placement(name: str, shape: torch.Size, split: int) -> Placement:
     """Every rank needs all of an argument that broadcasts along the split."""
     axis = _AXES[name][split]
-    if axis is None or len(shape) < -axis or (name not in _SHAPED_AS_QUERIES and shape[axis] == 1):
+    if axis is None or len(shape) < -axis or (name not in _NEVER_BROADCAST and shape[axis] == 1):
         return Replicate()
     return Shard(len(shape) + axis)
 
 
-def _keeps_groups_whole(k: DTensorSpec) -> bool:
+def _keeps_groups_whole(layout: OpSpec) -> bool:
     """A rank pairs its query and key/value heads by their local indices, which is right only for whole groups."""
+    k = layout.input_spec(1)
     ranks = math.prod(k.mesh.size(axis) for axis, placement in enumerate(k.placements) if placement.is_shard(_HEADS))
     return k.shape[_HEADS] % ranks == 0
 
 
-def _strategy(call: OpSchema, results: Callable[[dict[str, Placement]], list[Placement]]) -> OpStrategy:
+def _attention(call: OpSchema) -> OpStrategy:
     """Along each axis of the mesh, the ranks split the batch, split the heads, or all do the same work."""
     schema = call.op._schema
     given = zip(schema.arguments, call.args_schema, strict=False)  # trailing defaults are left out
     shapes = {argument.name: value.shape for argument, value in given if isinstance(value, OpStrategy)}
     if "dropout_seed" in shapes:
         raise NotImplementedError("dropout_p is above 0, but DTensors take no dropout: all shards would drop alike")
-    choices: list[list[Any]] = [[Replicate()] * (len(schema.returns) + len(shapes))]
+    results = len(schema.returns)
+    choices: list[list[Any]] = [[Replicate()] * (results + len(shapes))]
     for split in (_BATCH, _HEADS):
-        placements = {name: _placement(name, shape, split) for name, shape in shapes.items()}
-        choices.append([*results(placements), *placements.values()])
+        choices.append([Shard(split)] * results + [_placement(name, shape, split) for name, shape in shapes.items()])
     # The public `register_sharding` cannot refuse a combination, such as two mesh axes that together cut a group.
-    layouts = expand_to_full_mesh_op_strategy(call.get_mesh_from_args(), call, choices, input_index=len(schema.returns))
-    k = list(shapes).index("k")
-    return OpStrategy([layout for layout in layouts.strategies if _keeps_groups_whole(layout.input_spec(k))])
+    layouts = expand_to_full_mesh_op_strategy(call.get_mesh_from_args(), call, choices, input_index=results)
+    return OpStrategy([layout for layout in layouts.strategies if _keeps_groups_whole(layout)])
 
 
-def _attention(call: OpSchema) -> OpStrategy:
-    return _strategy(call, lambda placements: [placements["q"]] * 3)
+def sharded_backward(*arguments: Any) -> list[Tensor | None]:
+    """Runs `attention_backward` split as its forward was. A sharding rule could not give it the mask's local shape."""
+    op = torch.ops.fm_attn.attention_backward.default
+    given = dict(zip((argument.name for argument in op._schema.arguments), arguments, strict=True))
+    mesh, splits = given["row_max"].device_mesh, given["row_max"].placements
 
+    def placements(name: str) -> list[Placement]:
+        return [_placement(name, given[name].shape, split.dim) if split.is_shard() else split for split in splits]
 
-def _attention_backward(call: OpSchema) -> OpStrategy:
-    """Of an argument that every rank has whole, each computes one term of the gradient."""
+    def joined(name: str, local: Tensor) -> Tensor:
+        """Of an argument that they all have whole, ranks that split the work each hold one term of the gradient."""
+        pairs = zip(splits, placements(name), strict=True)
+        placed = [Partial() if split.is_shard() and own.is_replicate() else own for split, own in pairs]
+        shape = given[name].shape
+        strides = tuple(make_contiguous_strides_for(shape))
+        return DTensor.from_local(local.contiguous(), mesh, placed, shape=shape, stride=strides)
 
-    def results(placements: dict[str, Placement]) -> list[Placement]:
-        gradients = {name: Partial() if placed.is_replicate() else placed for name, placed in placements.items()}
-        grad_mask = Replicate() if call.args_schema[_MASK_SHAPE] is None else gradients["mask"]
-        return [gradients["q"], gradients["k"], gradients["v"], placements["row_max"], grad_mask]
-
-    return _strategy(call, results)
+    local = {
+        name: value.redistribute(mesh, placements(name)).to_local() if isinstance(value, DTensor) else value
+        for name, value in given.items()
+    }
+    wants_mask = given["mask_shape"] is not None
+    *results, grad_mask = op(**local | {"mask_shape": local["mask"].shape if wants_mask else None})
+    return [*map(joined, ("q", "k", "v", "row_max"), results), joined("mask", grad_mask) if wants_mask else None]
 
 
 def in_declared_order(out: Tensor) -> Tensor:
@@ -90,4 +99,3 @@ def in_declared_order(out: Tensor) -> Tensor:
 _KEYED_BY_EVERY_ARGUMENT = RuntimeSchemaInfo(static_argnum=0)
 _register = DTensor._op_dispatcher.sharding_propagator.register_op_strategy
 _register(torch.ops.fm_attn.attention.default, _attention, _KEYED_BY_EVERY_ARGUMENT)
-_register(torch.ops.fm_attn.attention_backward.default, _attention_backward, _KEYED_BY_EVERY_ARGUMENT)
