@@ -114,7 +114,7 @@ def dropout_arguments(
     dropout_p: Any, q: Tensor, seed_on: Callable[[torch.device], Tensor] = draw_seed
 ) -> tuple[Any, ...]:
     """A schema's `dropout_p` and `dropout_seed`. Without dropout there are none, and the generator stays as it is."""
-    chance = dropout_p if type(dropout_p) is float else number("dropout_p", dropout_p)
+    chance = dropout_p if type(dropout_p) in (int, float) else number("dropout_p", dropout_p)
     return () if chance == 0 else (chance, seed_on(q.device))
 
 

@@ -117,7 +117,7 @@ def attention(  # type: ignore[misc]
     alibi_slopes: Tensor | None = None,
     kv_len: int | Tensor | None = None,
     kv_start: int | Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,  # with dynamic shapes, a float would make torch.compile trace every caller twice
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attends q [B, H, T, D] to k [B, Hkv, S, D] and v [B, Hkv, S, Dv], giving [B, H, T, Dv].

@@ -32,7 +32,7 @@ def varlen_attention(
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     kv_len: int | Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,
     return_lse: bool = False,
 ) -> Any:
     """Attends sequences packed end to end: q [tokens, H, D], k [tokens, Hkv, D] and v [tokens, Hkv, Dv].
