@@ -59,11 +59,29 @@ def is_causal_bias(mask: object) -> bool:
 
 
 def needs_gradient(arguments: tuple[Any, ...]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+    if not torch.is_grad_enabled():
+        return False
+    if torch.compiler.is_dynamo_compiling():  # it cannot trace the faster way
+        return any(isinstance(given, Tensor) and given.requires_grad for given in arguments)
+    return torch._C._any_requires_grad(*arguments)
+
+
+def _refuse_gradient_transforms() -> None:
+    """PyTorch cannot apply them to an op's registered rule, and its own message does not say so."""
+    transforms = [interpreter.key() for interpreter in torch._C._functorch.get_interpreter_stack()]
+    if torch.is_grad_enabled() and torch._C._functorch.TransformType.Grad in transforms:
+        raise NotImplementedError(
+            "torch_fm_attn does not work under torch.func's grad, vjp or jacrev: use backward() or torch.autograd.grad"
+        )
 
 
 def call_op(op: Any, arguments: tuple[Any, ...]) -> Any:
-    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled() or needs_gradient(arguments):
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+        return op(*arguments)
+    if torch._C._are_functorch_transforms_active():  # under vmap a tensor hides that it requires a gradient
+        _refuse_gradient_transforms()
+        return op(*arguments)
+    if needs_gradient(arguments):
         return op(*arguments)
     with torch._C._AutoDispatchBelowAutograd():  # the autograd rule is Python, and costs more than the op itself
         return op(*arguments)
@@ -99,7 +117,7 @@ def attention(  # type: ignore[misc]
     alibi_slopes: Tensor | None = None,
     kv_len: int | Tensor | None = None,
     kv_start: int | Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,  # with dynamic shapes, a float would make torch.compile trace every caller twice
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attends q [B, H, T, D] to k [B, Hkv, S, D] and v [B, Hkv, S, Dv], giving [B, H, T, Dv].

@@ -9,7 +9,8 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch._prims_common import make_contiguous_strides_for
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor._op_schema import OpSchema, OpSpec, OpStrategy, RuntimeSchemaInfo
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
@@ -19,21 +20,20 @@ _BATCH, _HEADS = 0, 1
 
 # Where each argument has its batch and its heads. They count from the end, as broadcasting does.
 _AXES = {
-    "q": (-4, -3),
-    "k": (-4, -3),
-    "v": (-4, -3),
+    **dict.fromkeys(("q", "k", "v", "mask", "out", "grad_out"), (-4, -3)),
+    **dict.fromkeys(("row_max", "row_log_sum", "grad_lse"), (-3, -2)),
     "kv_len_tensor": (-1, None),
     "kv_start_tensor": (-1, None),
-    "mask": (-4, -3),
     "sinks": (None, -1),
     "alibi_slopes": (-2, -1),
 }
+_NEVER_BROADCAST = ("q", "out", "grad_out", "row_max", "row_log_sum", "grad_lse")
 
 
 def _placement(name: str, shape: torch.Size, split: int) -> Placement:
     """Every rank needs all of an argument that broadcasts along the split."""
     axis = _AXES[name][split]
-    if axis is None or len(shape) < -axis or (name != "q" and shape[axis] == 1):
+    if axis is None or len(shape) < -axis or (name not in _NEVER_BROADCAST and shape[axis] == 1):
         return Replicate()
     return Shard(len(shape) + axis)
 
@@ -50,6 +50,8 @@ def _attention(call: OpSchema) -> OpStrategy:
     schema = call.op._schema
     given = zip(schema.arguments, call.args_schema, strict=False)  # trailing defaults are left out
     shapes = {argument.name: value.shape for argument, value in given if isinstance(value, OpStrategy)}
+    if "dropout_seed" in shapes:
+        raise NotImplementedError("dropout_p is above 0, but DTensors take no dropout: all shards would drop alike")
     results = len(schema.returns)
     choices: list[list[Any]] = [[Replicate()] * (results + len(shapes))]
     for split in (_BATCH, _HEADS):
@@ -57,6 +59,32 @@ def _attention(call: OpSchema) -> OpStrategy:
     # The public `register_sharding` cannot refuse a combination, such as two mesh axes that together cut a group.
     layouts = expand_to_full_mesh_op_strategy(call.get_mesh_from_args(), call, choices, input_index=results)
     return OpStrategy([layout for layout in layouts.strategies if _keeps_groups_whole(layout)])
+
+
+def sharded_backward(*arguments: Any) -> list[Tensor | None]:
+    """Runs `attention_backward` split as its forward was. A sharding rule could not give it the mask's local shape."""
+    op = torch.ops.fm_attn.attention_backward.default
+    given = dict(zip((argument.name for argument in op._schema.arguments), arguments, strict=True))
+    mesh, splits = given["row_max"].device_mesh, given["row_max"].placements
+
+    def placements(name: str) -> list[Placement]:
+        return [_placement(name, given[name].shape, split.dim) if split.is_shard() else split for split in splits]
+
+    def joined(name: str, local: Tensor) -> Tensor:
+        """Of an argument that they all have whole, ranks that split the work each hold one term of the gradient."""
+        pairs = zip(splits, placements(name), strict=True)
+        placed = [Partial() if split.is_shard() and own.is_replicate() else own for split, own in pairs]
+        shape = given[name].shape
+        strides = tuple(make_contiguous_strides_for(shape))
+        return DTensor.from_local(local.contiguous(), mesh, placed, shape=shape, stride=strides)
+
+    local = {
+        name: value.redistribute(mesh, placements(name)).to_local() if isinstance(value, DTensor) else value
+        for name, value in given.items()
+    }
+    wants_mask = given["mask_shape"] is not None
+    *results, grad_mask = op(**local | {"mask_shape": local["mask"].shape if wants_mask else None})
+    return [*map(joined, ("q", "k", "v", "row_max"), results), joined("mask", grad_mask) if wants_mask else None]
 
 
 def in_declared_order(out: Tensor) -> Tensor:
