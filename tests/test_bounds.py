@@ -3,12 +3,15 @@
 The simulator checks these as they run, and `tests/sanitize` runs them under compute-sanitizer.
 """
 
+import itertools
+
 import pytest
 import torch
 from support import DTYPES, assert_accurate, make_inputs, on_device
 
 import torch_fm_attn as fa
-from torch_fm_attn._check_cases import CASES
+from torch_fm_attn._check import _outcome
+from torch_fm_attn._check_cases import CASES, GRADIENT_CASES
 from torch_fm_attn._tuning import tuned
 
 HOSTILE = [-(2**63), -(2**31), -1, 34, 2**24 + 1, 2**31 - 1, 2**32 + 5, 2**63 - 1]
@@ -20,6 +23,41 @@ def test_each_kernel_family(gpu, case, dtype):
     inputs = make_inputs(case.heads, case.tokens, case.keys, dtype=dtype, peaked=True)
     out = case.run(*(tensor.to(gpu) for tensor in inputs), causal=True, **on_device(case.options, gpu))
     assert_accurate(out, *inputs, causal=True, **case.options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("case", GRADIENT_CASES, ids=lambda case: case.name)
+def test_each_backward_family(cuda, case, dtype):
+    """test_check.py runs these in the simulator."""
+    assert _outcome(case, dtype, cuda).failure is None
+
+
+def gradients_of(attend, *inputs):
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    return [gradient.cpu() for gradient in torch.autograd.grad(attend(*leaves).sum(), leaves)]
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_hostile_lengths_in_the_backward(gpu, splits):
+    inputs = [x.to(gpu) for x in make_inputs((3, 1, 64), 9, 33, batch=len(HOSTILE) + 1, dtype=torch.float16)]
+    lengths = torch.tensor([20, *HOSTILE]).to(gpu)
+    with tuned(splits=splits):
+        for gradient in gradients_of(lambda *rows: fa.attention(*rows, causal=True, kv_len=lengths), *inputs):
+            assert gradient[0].isfinite().all()
+            assert gradient[1:].isnan().all()
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_hostile_sequence_starts_in_the_backward(gpu, splits):
+    inputs = [x[0].transpose(0, 1).contiguous().to(gpu) for x in make_inputs((3, 1, 64), 6, 6, dtype=torch.float16)]
+    good = [0, 2, 4, 6]
+    for bad, side in itertools.product(([0, 4, 2, 6], *([0, 2, 4, value] for value in HOSTILE)), (1, -1)):
+        starts = [torch.tensor(starts).to(gpu) for starts in (good, bad)[::side]]
+        with tuned(splits=splits):
+            dq, dk, dv = gradients_of(lambda *rows, starts=starts: fa.varlen_attention(*rows, *starts, 6, 6), *inputs)
+        assert dq.isnan().any()
+        assert dk.isnan().all()
+        assert dv.isnan().all()
 
 
 def test_both_sides_of_the_first_split(gpu):

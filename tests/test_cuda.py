@@ -55,6 +55,14 @@ def test_attention_variants_compile_without_spills(compile_for_cuda, profile, ar
     assert {spilled_bytes(compile_for_cuda(launch.variant, architecture)) for launch in launches} == {0}
 
 
+@pytest.mark.parametrize(("profile", "dtype", "dim"), [("nvidia", torch.float16, 64), ("apple", torch.bfloat16, 128)])
+def test_backward_variants_compile_without_spills(compile_for_cuda, profile, dtype, dim):
+    q, k = meta(1, 32, 4096, dim, dtype=dtype), meta(1, 8, 4096, dim, dtype=dtype)
+    with tuned(profile, cores=132):
+        launches = parse_plan(torch.ops.fm_attn_internal.explain_backward(q, k, k, True)).launches
+    assert {spilled_bytes(compile_for_cuda(launch.variant, 90)) for launch in launches} == {0}
+
+
 @pytest.mark.parametrize("dim", [64, 5])
 def test_append_variants_compile(compile_for_cuda, dim):
     tensors = [meta(1, 2, tokens, dim, dtype=torch.float16) for tokens in (1, 1, 8, 8)]

@@ -7,13 +7,18 @@ import torch
 from support import DTYPES
 
 import torch_fm_attn as fa
+from torch_fm_attn._explain import parse_plan
 from torch_fm_attn._tuning import tuned
 
 
-def plan(heads, tokens, keys, dtype=torch.float16, batch=1, value_dim=None, **options):
+def explain_backward(*inputs, **options):
+    return parse_plan(torch.ops.fm_attn_internal.explain_backward(*inputs, **options))
+
+
+def plan(heads, tokens, keys, dtype=torch.float16, batch=1, value_dim=None, explain=fa.explain, **options):
     query_heads, kv_heads, dim = heads
     shapes = ((query_heads, tokens, dim), (kv_heads, keys, dim), (kv_heads, keys, value_dim or dim))
-    return fa.explain(*(torch.empty(batch, *shape, dtype=dtype, device="meta") for shape in shapes), **options)
+    return explain(*(torch.empty(batch, *shape, dtype=dtype, device="meta") for shape in shapes), **options)
 
 
 @pytest.mark.parametrize(("profile", "threadgroup_bytes"), [("apple", 32 * 1024), ("nvidia", 99 * 1024)])
@@ -24,6 +29,28 @@ def test_every_plan_is_within_the_gpus_limits(profile, threadgroup_bytes):
             for launch in plan((rows, 1, dim), 1, 5000, dtype, value_dim=value_dim).launches:
                 assert launch.threads <= 256
                 assert launch.threadgroup_bytes <= threadgroup_bytes
+
+
+@pytest.mark.parametrize(("profile", "threadgroup_bytes"), [("apple", 32 * 1024), ("nvidia", 99 * 1024)])
+def test_every_backward_is_within_the_gpus_limits(profile, threadgroup_bytes):
+    sizes = [1, 33, 64, 65, 128, 129, 200, 256]
+    with tuned(profile, cores=10):
+        for dtype, dim, value_dim in itertools.product(DTYPES, sizes, sizes):
+            for launch in plan((4, 1, dim), 99, 500, dtype, value_dim=value_dim, explain=explain_backward).launches:
+                assert launch.threads <= 256
+                assert launch.threadgroup_bytes <= threadgroup_bytes
+
+
+def test_few_keys_under_many_queries_still_fill_the_gpu_in_the_backward():
+    with tuned("apple", cores=40):
+        x, y, z = plan((8, 8, 64), 4096, 77, explain=explain_backward).launches[-1].grid
+    assert x * y * z >= 80
+
+
+def test_a_long_backward_is_cut_into_command_buffers():
+    with tuned("apple", cores=8):
+        _, dq, dkv = plan((32, 8, 128), 16384, 16384, explain=explain_backward).launches
+    assert min(dq.command_buffers, dkv.command_buffers) > 16
 
 
 @pytest.mark.parametrize(("cores", "keys", "splits"), [(10, 16, 1), (10, 128, 8), (10, 4096, 16), (40, 4096, 64)])

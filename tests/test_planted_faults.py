@@ -10,7 +10,8 @@ import torch
 from support import assert_accurate, guarded, make_inputs, on_device
 
 import torch_fm_attn as fa
-from torch_fm_attn._check_cases import CASES
+from torch_fm_attn._check_cases import CASES, GRADIENT_CASES
+from torch_fm_attn._tuning import tuned
 
 if not os.environ.get("FM_ATTN_SIMULATED"):
     pytest.skip("plants faults through the simulator: use tests/simulate", allow_module_level=True)
@@ -42,17 +43,22 @@ def lines_matching(pattern):
     ]
 
 
-def run_every_kernel():
+def run_cases(cases):
     """On tensors that fill their buffers, so that the simulator knows their bounds."""
-    for case in CASES:
+    for case in cases:
+        trains = case.backward_splits is not None
         inputs = make_inputs(case.heads, case.tokens, case.keys, dtype=torch.bfloat16)
-        case.run(*(tensor.to("mps") for tensor in inputs), causal=True, **on_device(case.options, "mps"))
+        inputs = [tensor.to("mps").requires_grad_(trains) for tensor in inputs]
+        with tuned(**{"splits": case.backward_splits} if trains else {}):
+            out = case.run(*inputs, causal=True, **on_device(case.options, "mps"))
+            if trains:
+                out.sum().backward()
         torch.mps.synchronize()
 
 
-def run_with_patched_kernels(*patch):
-    planting.patch_kernels(*patch)
-    run_every_kernel()
+def run_with_patched_kernels(file, *patch):
+    planting.patch_kernels(file, *patch)
+    run_cases(GRADIENT_CASES if file == "pair_stage.h" else CASES)
 
 
 def kernels_compiled():
@@ -63,7 +69,7 @@ def kernels_compiled():
         return source
 
     planting.filter_kernel_sources(note)
-    run_every_kernel()
+    run_cases(CASES + GRADIENT_CASES[:1])
     return kernels
 
 
