@@ -18,7 +18,8 @@ constexpr int64_t kDropped = -1;
 int64_t slot_of(const AppendCall& call, int64_t batch, int64_t token, int64_t slots) {
   const int64_t position = value_of(call.position, batch);
   if (position < 0) return kDropped;
-  if (call.wraps) return (entry_of(call.position, batch) % slots + call.position.offset + token) % slots;
+  if (call.placement == kSlotInRing)
+    return (entry_of(call.position, batch) % slots + call.position.offset + token) % slots;
   return position + token < slots ? position + token : kDropped;
 }
 

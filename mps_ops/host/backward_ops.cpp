@@ -19,7 +19,8 @@ void check_saved(const Saved& saved, const AttentionCall& call, at::IntArrayRef 
   const int64_t dim = std::max(call.q.size(3), call.v.size(3));
   TORCH_CHECK_NOT_IMPLEMENTED(dim <= kMaxGradientHeadSize, "a head size is ", dim,
                               ", but torch_fm_attn has gradients only up to ", kMaxGradientHeadSize);
-  TORCH_CHECK_NOT_IMPLEMENTED(!call.is_ring, "torch_fm_attn has no gradients through a ring");
+  TORCH_CHECK_NOT_IMPLEMENTED(!call.is_ring && !call.storage.is_paged() && !call.storage.is_quantised(),
+                              "torch_fm_attn has no gradients through a ring, a paged cache or a quantised one");
   check_alike({{"q", call.q}, {"grad_out", saved.grad_out}, {"out", saved.out}});
   check_shape({"grad_out", saved.grad_out}, rows);
   check_shape({"out", saved.out}, rows);

@@ -4,8 +4,11 @@
 #include "host/execute.h"
 #include "host/ops.h"
 #include "host/options.h"
+#include "host/storage.h"
 
 namespace fm {
+
+constexpr int kMostWantedSplits = 128;
 
 Length checked_kv_len(int64_t kv_len, const OptionalTensor& kv_len_tensor, const at::Tensor& q, int64_t rows,
                       LengthRange range, bool reads_tensor) {
@@ -23,16 +26,23 @@ AttentionCall checked_attention(const at::Tensor& q, const at::Tensor& k, const 
                                 const OptionalTensor& kv_start_tensor, const OptionalTensor& mask, int64_t window_left,
                                 int64_t window_right, std::optional<double> softcap, const OptionalTensor& sinks,
                                 const OptionalTensor& alibi_slopes, bool check_kv_len, bool ring, double dropout_p,
-                                const OptionalTensor& dropout_seed) {
+                                const OptionalTensor& dropout_seed, const OptionalTensor& block_table,
+                                const OptionalTensor& k_exponents, const OptionalTensor& v_exponents,
+                                int64_t num_splits) {
   check_rank({"q", q}, 4, "[B, H, T, D]");
   check_rank({"k", k}, 4, "[B, Hkv, S, D]");
   check_rank({"v", v}, 4, "[B, Hkv, S, Dv]");
+  const Storage storage =
+      checked_storage({"q", q}, {"k", k}, {"v", v}, q.size(0), block_table, k_exponents, v_exponents);
   check_attention_inputs({"q", q}, {"k", k}, {"v", v});
   TORCH_CHECK_VALUE(!(kv_len && kv_len_tensor), "kv_len and kv_len_tensor are both given, but only one may be");
   TORCH_CHECK_VALUE(!(kv_start && kv_start_tensor), "kv_start and kv_start_tensor are both given, but only one may be");
-  const int64_t batch = q.size(0), keys = k.size(2);
-  TORCH_CHECK_VALUE(!(ring && (mask || dropout_p > 0 || keys == 0)),
-                    "ring is set, so k must have a slot and there can be no mask or dropout");
+  const int64_t batch = q.size(0), keys = storage.slots_in(k);
+  TORCH_CHECK_VALUE(!block_table || kv_len || kv_len_tensor, "block_table is given, so kv_len must be too");
+  TORCH_CHECK_VALUE(0 <= num_splits && num_splits <= kMostWantedSplits, "num_splits is ", num_splits,
+                    ", but it must be from 0 to ", kMostWantedSplits);
+  TORCH_CHECK_VALUE(!(ring && (mask || dropout_p > 0 || block_table || keys == 0)),
+                    "ring is set, so k must have a slot and there can be no mask, dropout or block_table");
 
   const LengthRange range = ring ? LengthRange{kMaxRingPosition, "the last position that a ring can count"}
                                  : LengthRange{keys, "the number of keys in k"};
@@ -45,6 +55,8 @@ AttentionCall checked_attention(const at::Tensor& q, const at::Tensor& k, const 
                      .reach = checked_reach(causal, window_left, window_right),
                      .scoring = checked_scoring(q, batch, scale, softcap, sinks, alibi_slopes),
                      .dropout = checked_dropout(dropout_p, dropout_seed, q),
+                     .storage = storage,
+                     .wanted_splits = int(num_splits),
                      .is_ring = ring};
   if (mask) call.scoring.mask = checked_mask(*mask, q, keys);
   if (kv_start_tensor) {
@@ -53,6 +65,7 @@ AttentionCall checked_attention(const at::Tensor& q, const at::Tensor& k, const 
     check_length("kv_start", kv_start, {});
     call.kv_start.offset = int(std::min(kv_start, range.most));
   }
+  check_pages(storage, k, call.kv_start, call.kv_len);
   return call;
 }
 
@@ -75,53 +88,6 @@ Outputs attention(AttentionCall call) {
   AttentionResults results = empty_results(call, call.q.device());
   execute(std::move(call), results);
   return {std::move(results.out), std::move(results.row_max), std::move(results.row_sum)};
-}
-
-AppendCall checked_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tensor& k_cache,
-                          const at::Tensor& v_cache, bool wraps) {
-  check_alike({{"k_cache", k_cache}, {"v_cache", v_cache}, {"k_new", k_new}, {"v_new", v_new}});
-  check_key_value_pair({"k_cache", k_cache}, {"v_cache", v_cache});
-  check_key_value_pair({"k_new", k_new}, {"v_new", v_new});
-  check_same_size({"k_new", k_new}, {"k_cache", k_cache}, 0, "batch size");
-  check_same_size({"k_new", k_new}, {"k_cache", k_cache}, 1, "head count");
-  check_same_size({"k_new", k_new}, {"k_cache", k_cache}, 3, "head size");
-  check_same_size({"v_new", v_new}, {"v_cache", v_cache}, 3, "head size");
-  TORCH_CHECK_VALUE(k_cache.size(3) > 0 && v_cache.size(3) > 0, "k_cache and v_cache have head sizes ", k_cache.size(3),
-                    " and ", v_cache.size(3), ", but both must be at least 1");
-  TORCH_CHECK_VALUE(k_cache.size(2) > 0 || k_new.size(2) == 0, "k_cache has no slots, so there is no room for ",
-                    k_new.size(2), " new tokens");
-  check_writable({"k_cache", k_cache}, {{"v_cache", v_cache}});
-  check_writable({"v_cache", v_cache}, {});
-
-  // Rows that the same call would overwrite are skipped, so that no two threads write one slot.
-  const int64_t skipped = wraps ? std::max<int64_t>(k_new.size(2) - k_cache.size(2), 0) : 0;
-  const auto kept = [&](const at::Tensor& rows) {
-    const at::Tensor latest = skipped ? rows.narrow(2, skipped, k_cache.size(2)) : rows;
-    return may_overlap(latest, k_cache) || may_overlap(latest, v_cache) ? latest.clone() : latest;
-  };
-  return {kept(k_new), kept(v_new), k_cache, v_cache, {int(skipped), {}}, wraps};
-}
-
-void cache_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tensor& k_cache,
-                  const at::Tensor& v_cache, int64_t position, const OptionalTensor& position_tensor, bool ring) {
-  check_rank({"k_new", k_new}, 4, "[B, Hkv, T, D]");
-  check_rank({"v_new", v_new}, 4, "[B, Hkv, T, Dv]");
-  check_rank({"k_cache", k_cache}, 4, "[B, Hkv, S, D]");
-  check_rank({"v_cache", v_cache}, 4, "[B, Hkv, S, Dv]");
-  AppendCall call = checked_append(k_new, v_new, k_cache, v_cache, ring);
-  const int64_t slots = k_cache.size(2);
-  if (position_tensor) {
-    TORCH_CHECK_VALUE(position == 0, "position and position_tensor are both given, but only one may be");
-    call.position.per_row =
-        checked_lengths({"position", *position_tensor}, {"k_cache", k_cache}, k_cache.size(0), std::nullopt);
-  } else {
-    check_length("position", position,
-                 ring ? LengthRange{} : LengthRange{slots - k_new.size(2), "so that the new tokens fit in k_cache"});
-    call.position.offset += int(position % std::max<int64_t>(slots, 1));
-  }
-  mark_written(k_cache);
-  mark_written(v_cache);
-  execute(call);
 }
 
 }  // namespace fm

@@ -5,7 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "kernels/visibility.h"
+#include "kernels/interface.h"
 
 namespace fm {
 
@@ -31,7 +31,7 @@ struct FixedSplits {
 // entry for each sequence, and `kv_len`, if given, counts from the sequence's own first key.
 struct PackedSequences {
   Length query_starts;  // one entry more than there are sequences
-  Length key_starts;    // likewise
+  Length key_starts;    // likewise; absent with pages, where each sequence's keys count from 0
   int most_queries;     // a longer sequence is invalid
   int most_keys;
   bool has_kv_len;
@@ -46,6 +46,22 @@ struct Scoring {
   at::Tensor mask = {};    // [B, H, T, S] with any strides; it may also be bool
   at::Tensor sinks = {};   // [H]
   at::Tensor slopes = {};  // [B, H]
+};
+
+// How the keys and values are stored, beyond dense rows in q's dtype. Each tensor may be undefined.
+struct Storage {
+  // int32 [batch rows or sequences, pages per row], with a last stride of 1. k and v are then pools, [pages, Hkv,
+  // page size, D], and key j of row b lies in slot j % page size of page block_table[b, j / page size]. S is the pages
+  // per row times the page size. On the CPU, the entries that the call needs have been checked.
+  at::Tensor block_table = {};
+  // uint8, shaped as k and v with an eighth of the columns. k and v are then int8, as in kernels/code_format.h. All
+  // four have a last stride of 1.
+  at::Tensor k_exponents = {};
+  at::Tensor v_exponents = {};
+
+  bool is_paged() const { return block_table.defined(); }
+  bool is_quantised() const { return k_exponents.defined(); }
+  int64_t slots_in(const at::Tensor& k) const { return k.size(2) * (is_paged() ? block_table.size(1) : 1); }
 };
 
 // See kernels/dropout.h.
@@ -66,11 +82,12 @@ struct AttentionCall {
   Reach reach;
   Scoring scoring;
   Dropout dropout = {};
-  int later_tokens = 0;  // queries that follow q's own, for a part of a larger call
-  bool is_ring = false;  // position p lies in slot p % S, and kv_len has no limit
+  Storage storage = {};
+  int wanted_splits = 0;  // of the keys; 0 leaves it to the back end
+  int later_tokens = 0;   // queries that follow q's own, for a part of a larger call
+  bool is_ring = false;   // position p lies in slot p % S, and kv_len has no limit
   std::optional<PackedSequences> packed = std::nullopt;
   std::optional<FixedSplits> fixed_splits = std::nullopt;
-  bool may_allocate = true;  // false rules out scratch tensors
 };
 
 // Without fixed splits: `out` is [B, H, T, Dv] in q's dtype with any strides, and the statistics are each row's
@@ -84,7 +101,7 @@ struct AttentionResults {
   at::Tensor row_sum;  // likewise
 };
 
-// The call is no ring, has no fixed splits, and its head sizes are at most 256.
+// The call is no ring, has dense storage and no fixed splits, and its head sizes are at most 256.
 struct BackwardCall {
   AttentionCall forward;
   AttentionResults results;  // all three, as the forward call gave them
@@ -110,14 +127,27 @@ struct ReduceCall {
   at::Tensor out;        // [H, Dv], any strides
 };
 
-// Token t goes to slot position + t. The tensors have any strides, and the new rows do not overlap the caches.
+// Turns pairs of columns (x, y) into (x cos - y sin, y cos + x sin), in float32, by the angles of a token's position.
+// Columns past the pairs stay as they are. A position outside the tables turns the pairs into NaN.
+struct Rotary {
+  at::Tensor cosines = {};      // contiguous [positions, pairs], float32 or in the rows' dtype; undefined for none
+  at::Tensor sines = {};        // likewise, and alike
+  bool is_interleaved = false;  // pair i is columns 2i and 2i + 1; otherwise i and pairs + i
+  int step = 1;                 // token t has the angles of position + t * step
+};
+
+// The tensors have any strides, and the new rows do not overlap the caches.
 struct AppendCall {
   at::Tensor k_new;    // [B, Hkv, T, D]; T <= S in a ring
-  at::Tensor v_new;    // [B, Hkv, T, Dv]
+  at::Tensor v_new;    // [B, Hkv, T, Dv]; undefined, with `v_cache`, for kSlotOfToken
   at::Tensor k_cache;  // [B, Hkv, S, D], S >= 1
   at::Tensor v_cache;  // [B, Hkv, S, Dv]
-  Length position;     // a batch row with an invalid position is dropped
-  bool wraps;          // slots count modulo S; otherwise tokens past S are dropped
+  Length position;     // a batch row with an invalid position is dropped, except for kSlotOfToken
+  int placement;       // see kernels/interface.h
+  Storage storage = {};
+  Rotary rotary = {};      // of the keys
+  at::Tensor length = {};  // undefined, or an int32 scalar that gets `new_length`
+  int new_length = -1;
 };
 
 }  // namespace fm

@@ -89,9 +89,6 @@ void check_key_value_pair(Argument k, Argument v) {
 }
 
 void check_attention_inputs(Argument q, Argument k, Argument v) {
-  check_alike({q, k, v});
-  check_key_value_pair(k, v);
-  check_same_size(k, q, 0, "batch size");
   check_same_size(k, q, 3, "head size");
   check_head_size("the head size of queries and keys", q.tensor.size(3));
   check_head_size("the head size of values", v.tensor.size(3));

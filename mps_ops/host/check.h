@@ -44,7 +44,7 @@ void check_head_size(std::string_view name, int64_t size);
 // Checks that 4-D k and v fit each other.
 void check_key_value_pair(Argument k, Argument v);
 
-// Checks that 4-D q, k and v fit each other and the kernels' limits.
+// Checks that the heads of 4-D q, k and v fit each other and the kernels' limits. `checked_storage` has the rest.
 void check_attention_inputs(Argument q, Argument k, Argument v);
 
 // The values that a length may take, and the words that explain the upper one.

@@ -11,8 +11,16 @@
 namespace fm {
 namespace {
 
-Operands operands_of(const AttentionCall& call, const AttentionResults& results) {
+Operands operands_of(const Storage& storage) {
   Operands operands;
+  operands.set(Operand::block_table, storage.block_table);
+  operands.set(Operand::k_exponents, storage.k_exponents);
+  operands.set(Operand::v_exponents, storage.v_exponents);
+  return operands;
+}
+
+Operands operands_of(const AttentionCall& call, const AttentionResults& results) {
+  Operands operands = operands_of(call.storage);
   operands.set(Operand::q, call.q);
   operands.set(Operand::k, call.k);
   operands.set(Operand::v, call.v);
@@ -98,7 +106,7 @@ void execute(AttentionCall call, const AttentionResults& results) {
   if (results.out.numel() == 0) return;
   if (!is_readable_in_place(call.q)) call.q = readable_copy(call.q);
   // A cache's free slots are not worth copying.
-  const bool knows_length = !call.kv_len.per_row.defined() && !call.is_ring && !call.packed;
+  const bool knows_length = !call.kv_len.per_row.defined() && !call.is_ring && !call.packed && !call.storage.is_paged();
   for (at::Tensor* rows : {&call.k, &call.v}) {
     if (is_readable_in_place(*rows)) continue;
     *rows = readable_copy(knows_length ? rows->narrow(2, 0, std::max(call.kv_len.offset, 1)) : *rows);
@@ -137,11 +145,17 @@ void execute(const ReduceCall& call) {
 }
 
 void execute(const AppendCall& call) {
-  if (call.k_new.numel() == 0) return;
+  const bool writes_rows = call.k_new.numel() > 0;
+  if (call.length.defined() && call.length.is_cpu()) *call.length.mutable_data_ptr<int>() = call.new_length;
+  if (call.length.defined() && !writes_rows) call.length.fill_(call.new_length);
+  if (!writes_rows) return;
   const at::Device device = call.k_new.device();
   if (device.is_cpu()) return cpu::append(call);
 
-  Operands operands;
+  Operands operands = operands_of(call.storage);
+  operands.set(Operand::cosines, call.rotary.cosines);
+  operands.set(Operand::sines, call.rotary.sines);
+  operands.set(Operand::kv_len, call.length);
   operands.set(Operand::k_new, call.k_new);
   operands.set(Operand::v_new, call.v_new);
   operands.set(Operand::position, call.position.per_row);

@@ -63,8 +63,11 @@ std::string explain_backward(const AttentionCall& forward) {
 }
 
 std::string explain_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tensor& k_cache,
-                           const at::Tensor& v_cache) {
-  return plan_json(plan_append(problem_of(checked_append(k_new, v_new, k_cache, v_cache, true))), "any", {});
+                           const at::Tensor& v_cache, const OptionalTensor& k_exponents,
+                           const OptionalTensor& v_exponents) {
+  return plan_json(
+      plan_append(problem_of(checked_append(k_new, v_new, k_cache, v_cache, true, {}, k_exponents, v_exponents))),
+      "any", {});
 }
 
 void tune(std::string profile, c10::Dict<std::string, double> settings) {
@@ -82,7 +85,10 @@ TORCH_LIBRARY_FRAGMENT(fm_attn_internal, library) {
   library.def(("explain_backward" + arguments + " -> str").c_str(), &After<checked_attention, explain_backward>::call);
   library.def("check_head_size(str name, int size) -> ()",
               [](std::string name, int64_t size) { check_head_size(name, size); });
-  library.def("explain_append(Tensor k_new, Tensor v_new, Tensor k_cache, Tensor v_cache) -> str", &explain_append);
+  library.def(
+      "explain_append(Tensor k_new, Tensor v_new, Tensor k_cache, Tensor v_cache, "
+      "Tensor? k_exponents=None, Tensor? v_exponents=None) -> str",
+      &explain_append);
   library.def("explain_probe() -> str", [] { return plan_json(plan_probe(), "any", {}); });
   library.def("metal_source(int[] variant) -> str",
               [](std::vector<int64_t> words) { return source_of(variant_from(words).library); });

@@ -52,24 +52,30 @@ Variant specialise(const Library& library, const AttentionProblem& problem) {
   variant.constant(FM_CONSTANT_PACKED) = problem.features.is_packed;
   variant.constant(FM_CONSTANT_DROPOUT) = problem.features.has_dropout;
   variant.constant(FM_CONSTANT_GRAD_LOGITS) = problem.features.wants_grad_logits;
+  variant.constant(FM_CONSTANT_PAGE_SIZE) = problem.features.page_size;
   return variant;
 }
 
 decltype(Launch::bindings) bindings_of(Kernel kernel, const AttentionProblem& problem) {
   const AttentionParams& params = problem.params;
   const Features& features = problem.features;
-  decltype(Launch::bindings) bindings = {{FM_SLOT_Q, Operand::q},
-                                         bind_if(params.key_limit > 0, FM_SLOT_K, Operand::k),
-                                         bind_if(params.key_limit > 0, FM_SLOT_V, Operand::v),
-                                         bind_if(params.kv_len.words, FM_SLOT_KV_LEN, Operand::kv_len),
-                                         bind_if(params.kv_start.words, FM_SLOT_KV_START, Operand::kv_start),
-                                         bind_if(features.is_packed, FM_SLOT_QUERY_STARTS, Operand::query_starts),
-                                         bind_if(features.is_packed, FM_SLOT_KEY_STARTS, Operand::key_starts),
-                                         bind_if(features.mask, FM_SLOT_MASK, Operand::mask),
-                                         {FM_SLOT_LABELS, Operand::none},
-                                         bind_if(features.sinks, FM_SLOT_SINKS, Operand::sinks),
-                                         bind_if(features.slopes, FM_SLOT_SLOPES, Operand::slopes),
-                                         bind_if(features.has_dropout, FM_SLOT_SEED, Operand::seed)};
+  const bool has_keys = params.key_limit > 0 && params.paging.pool_size > 0;
+  decltype(Launch::bindings) bindings = {
+      {FM_SLOT_Q, Operand::q},
+      bind_if(has_keys, FM_SLOT_K, Operand::k),
+      bind_if(has_keys, FM_SLOT_V, Operand::v),
+      bind_if(params.kv_len.words, FM_SLOT_KV_LEN, Operand::kv_len),
+      bind_if(params.kv_start.words, FM_SLOT_KV_START, Operand::kv_start),
+      bind_if(features.is_packed, FM_SLOT_QUERY_STARTS, Operand::query_starts),
+      bind_if(params.packing.key_starts.words, FM_SLOT_KEY_STARTS, Operand::key_starts),
+      bind_if(features.mask, FM_SLOT_MASK, Operand::mask),
+      {FM_SLOT_LABELS, Operand::none},
+      bind_if(features.sinks, FM_SLOT_SINKS, Operand::sinks),
+      bind_if(features.slopes, FM_SLOT_SLOPES, Operand::slopes),
+      bind_if(features.has_dropout, FM_SLOT_SEED, Operand::seed),
+      bind_if(features.page_size, FM_SLOT_BLOCK_TABLE, Operand::block_table),
+      bind_if(has_keys && problem.is_quantised, FM_SLOT_K_EXPONENTS, Operand::k_exponents),
+      bind_if(has_keys && problem.is_quantised, FM_SLOT_V_EXPONENTS, Operand::v_exponents)};
   if (kernel == Kernel::decode || kernel == Kernel::prefill) {
     bindings.append({{FM_SLOT_OUT, Operand::out},
                      bind_if(params.writes_stats, FM_SLOT_ROW_MAX, Operand::row_max),

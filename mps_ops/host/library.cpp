@@ -18,6 +18,7 @@ void implement(torch::Library& library) {
   library.impl("attention_backward", TORCH_FN(Backward::call));
   library.impl("varlen_attention_backward", TORCH_FN(VarlenBackward::call));
   library.impl("cache_append", TORCH_FN(cache_append));
+  library.impl("rotate", TORCH_FN(rotate));
   library.impl("kv_append", TORCH_FN(kv_append));
   library.impl("flash_decode", TORCH_FN(flash_decode));
   library.impl("flash_decode_reduce", TORCH_FN(flash_decode_reduce));
@@ -35,9 +36,10 @@ TORCH_LIBRARY(fm_attn, library) {
     define(c10::str(name, "_backward(", kSavedSchema, arguments,
                     ") -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor row_delta, Tensor grad_mask)"));
   }
+  define(c10::str("cache_append(", kAppendSchema, ") -> ()"));
   define(
-      "cache_append(Tensor k_new, Tensor v_new, Tensor(a!) k_cache, Tensor(b!) v_cache, SymInt position=0, "
-      "Tensor? position_tensor=None, bool ring=False) -> ()");
+      "rotate(Tensor q, Tensor rotary_cos, Tensor rotary_sin, SymInt position=0, Tensor? position_tensor=None, "
+      "bool rotary_interleaved=False, bool advances=True) -> Tensor");
   define(
       "kv_append(Tensor k_new, Tensor v_new, Tensor(a!) k_cache, Tensor(b!) v_cache, SymInt pos0=0, "
       "Tensor? pos0_tensor=None) -> ()");

@@ -56,7 +56,8 @@ constexpr char kAttentionSchema[] =
     "Tensor? kv_len_tensor=None, SymInt kv_start=0, Tensor? kv_start_tensor=None, Tensor? mask=None, "
     "SymInt window_left=-1, SymInt window_right=-1, float? softcap=None, Tensor? sinks=None, "
     "Tensor? alibi_slopes=None, bool check_kv_len=True, bool ring=False, float dropout_p=0., "
-    "Tensor? dropout_seed=None";
+    "Tensor? dropout_seed=None, Tensor? block_table=None, Tensor? k_exponents=None, Tensor? v_exponents=None, "
+    "int num_splits=0";
 
 AttentionCall checked_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, bool causal,
                                 std::optional<double> scale, std::optional<int64_t> kv_len,
@@ -64,7 +65,9 @@ AttentionCall checked_attention(const at::Tensor& q, const at::Tensor& k, const 
                                 const OptionalTensor& kv_start_tensor, const OptionalTensor& mask, int64_t window_left,
                                 int64_t window_right, std::optional<double> softcap, const OptionalTensor& sinks,
                                 const OptionalTensor& alibi_slopes, bool check_kv_len, bool ring, double dropout_p,
-                                const OptionalTensor& dropout_seed);
+                                const OptionalTensor& dropout_seed, const OptionalTensor& block_table,
+                                const OptionalTensor& k_exponents, const OptionalTensor& v_exponents,
+                                int64_t num_splits);
 
 // Checks the tensor, for `rows` batch rows, or else the number.
 Length checked_kv_len(int64_t kv_len, const OptionalTensor& kv_len_tensor, const at::Tensor& q, int64_t rows,
@@ -78,12 +81,29 @@ AttentionResults empty_results(const AttentionCall& call, at::Device device);
 
 Outputs attention(AttentionCall call);
 
+// Writes to caches, in append_ops.cpp.
+
+// With an int position, `length` gets position + T, which spares a cache a launch of its own for that.
+constexpr char kAppendSchema[] =
+    "Tensor k_new, Tensor v_new, Tensor(a!) k_cache, Tensor(b!) v_cache, SymInt position=0, "
+    "Tensor? position_tensor=None, bool ring=False, Tensor(c!)? length=None, Tensor(d!)? k_exponents=None, "
+    "Tensor(e!)? v_exponents=None, Tensor? block_table=None, Tensor? rotary_cos=None, Tensor? rotary_sin=None, "
+    "bool rotary_interleaved=False";
+
 // Checks 4-D new rows against their caches, and gives the call for position 0. In a ring the latest rows win.
 AppendCall checked_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tensor& k_cache,
-                          const at::Tensor& v_cache, bool wraps);
+                          const at::Tensor& v_cache, bool ring, const OptionalTensor& block_table = {},
+                          const OptionalTensor& k_exponents = {}, const OptionalTensor& v_exponents = {});
 
 void cache_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tensor& k_cache,
-                  const at::Tensor& v_cache, int64_t position, const OptionalTensor& position_tensor, bool ring);
+                  const at::Tensor& v_cache, int64_t position, const OptionalTensor& position_tensor, bool ring,
+                  const OptionalTensor& length, const OptionalTensor& k_exponents, const OptionalTensor& v_exponents,
+                  const OptionalTensor& block_table, const OptionalTensor& rotary_cos, const OptionalTensor& rotary_sin,
+                  bool rotary_interleaved);
+
+// Rotates queries [B, H, T, D] as cache_append does keys. Without `advances`, all tokens have the first one's position.
+at::Tensor rotate(const at::Tensor& rows, const at::Tensor& rotary_cos, const at::Tensor& rotary_sin, int64_t position,
+                  const OptionalTensor& position_tensor, bool rotary_interleaved, bool advances);
 
 // Packed, in packed_ops.cpp.
 
@@ -91,14 +111,15 @@ constexpr char kVarlenSchema[] =
     "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor? cu_seqlens_k, SymInt max_seqlen_q, "
     "SymInt max_seqlen_k, bool causal=False, float? scale=None, SymInt? kv_len=None, Tensor? kv_len_tensor=None, "
     "SymInt window_left=-1, SymInt window_right=-1, float? softcap=None, Tensor? sinks=None, "
-    "Tensor? alibi_slopes=None, float dropout_p=0., Tensor? dropout_seed=None";
+    "Tensor? alibi_slopes=None, float dropout_p=0., Tensor? dropout_seed=None, Tensor? block_table=None";
 
 AttentionCall checked_varlen(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                              const at::Tensor& cu_seqlens_q, const OptionalTensor& cu_seqlens_k, int64_t max_seqlen_q,
                              int64_t max_seqlen_k, bool causal, std::optional<double> scale,
                              std::optional<int64_t> kv_len, const OptionalTensor& kv_len_tensor, int64_t window_left,
                              int64_t window_right, std::optional<double> softcap, const OptionalTensor& sinks,
-                             const OptionalTensor& alibi_slopes, double dropout_p, const OptionalTensor& dropout_seed);
+                             const OptionalTensor& alibi_slopes, double dropout_p, const OptionalTensor& dropout_seed,
+                             const OptionalTensor& block_table);
 
 Outputs varlen_attention(AttentionCall call);
 

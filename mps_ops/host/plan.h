@@ -41,6 +41,11 @@ enum class Operand {
   k_new,
   v_new,
   position,
+  block_table,
+  k_exponents,
+  v_exponents,
+  cosines,
+  sines,
   count
 };
 

@@ -43,7 +43,7 @@ double products_of(const Library& library, int keys) {
 
 int choose_splits(const AttentionProblem& problem, const ChosenKernel& kernel, Tiles tiles, const Target& target) {
   if (problem.returns_splits) return problem.params.splits;
-  if (!problem.may_split) return 1;
+  if (problem.wanted_splits) return problem.wanted_splits;
   if (target.profile.splits) return *target.profile.splits;
   // Rounds down, since a few threadgroups more than the GPU holds at once would take a whole second wave.
   const int64_t to_fill = std::llround(kernel.tiling.threadgroups_per_core * target.cores) / tiles.busy;
@@ -66,6 +66,7 @@ Plan plan_of(const Launch& launch) {
 Launch main_launch(Plan& plan, ChosenKernel kernel, const AttentionProblem& problem, const Target& target) {
   const Tiles tiles = count_tiles(problem, kernel.library);
   plan.splits = choose_splits(problem, kernel, tiles, target);
+  kernel.library.quantised = problem.is_quantised;
   kernel.library.partial = problem.returns_splits || plan.splits > 1;
 
   AttentionParams params = problem.params;
@@ -136,15 +137,23 @@ Plan plan_reduce(const ReduceProblem& problem) {
 }
 
 Plan plan_append(const AppendProblem& problem) {
-  const Library library = append_library(problem.unit);
-  return plan_of({{library},
-                  {ceil_div(problem.params.tokens, library.threads / kSimdWidth), problem.kv_heads, problem.batch},
-                  problem.params,
+  const AppendParams& params = problem.params;
+  Variant variant{append_library(problem)};
+  variant.constant(FM_CONSTANT_PAGE_SIZE) = problem.page_size;
+  return plan_of({variant,
+                  {ceil_div(params.tokens, variant.library.threads / kSimdWidth), problem.kv_heads, problem.batch},
+                  params,
                   {{FM_SLOT_K_NEW, Operand::k_new},
-                   {FM_SLOT_V_NEW, Operand::v_new},
-                   bind_if(problem.params.position.words, FM_SLOT_POSITION, Operand::position),
+                   bind_if(params.value_columns, FM_SLOT_V_NEW, Operand::v_new),
+                   bind_if(params.position.words, FM_SLOT_POSITION, Operand::position),
                    {FM_SLOT_K_CACHE, Operand::k},
-                   {FM_SLOT_V_CACHE, Operand::v}}});
+                   bind_if(params.value_columns, FM_SLOT_V_CACHE, Operand::v),
+                   bind_if(problem.is_quantised, FM_SLOT_NEW_K_EXPONENTS, Operand::k_exponents),
+                   bind_if(problem.is_quantised, FM_SLOT_NEW_V_EXPONENTS, Operand::v_exponents),
+                   bind_if(problem.page_size, FM_SLOT_APPEND_TABLE, Operand::block_table),
+                   bind_if(params.rotary.pairs, FM_SLOT_COSINES, Operand::cosines),
+                   bind_if(params.rotary.pairs, FM_SLOT_SINES, Operand::sines),
+                   bind_if(params.new_length >= 0, FM_SLOT_NEW_LENGTH, Operand::kv_len)}});
 }
 
 Plan plan_probe() { return plan_of({{probe_library()}, {1, 1, 1}, ProbeParams{}, {{FM_SLOT_ELEMENTS, Operand::out}}}); }

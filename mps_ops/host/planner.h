@@ -19,6 +19,7 @@ struct Features {
   bool is_packed;
   bool has_dropout;
   bool wants_grad_logits;
+  int page_size;
 };
 
 struct AttentionProblem {
@@ -30,7 +31,8 @@ struct AttentionProblem {
   int stored_keys;  // S
   int live_keys;    // a bound on how many of them lie between a sequence's start and end
   Features features;
-  bool may_split;
+  bool is_quantised;
+  int wanted_splits;       // 0 leaves it to the planner
   bool returns_splits;     // the caller has set `splits` and `split_length`, and wants each split's state
   bool aligned_output;     // four adjacent output elements can be written as one
   AttentionParams params;  // the planner sets `row_tiles`, the labels, and `splits` unless the caller has
@@ -43,7 +45,9 @@ struct ReduceProblem {
 };
 
 struct AppendProblem {
-  Type unit;  // what the strides and columns count
+  Type unit;  // what the new rows' strides and columns count
+  bool is_quantised;
+  int page_size;
   int batch;
   int kv_heads;
   AppendParams params;

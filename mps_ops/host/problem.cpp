@@ -68,6 +68,22 @@ int transform_of(const Scoring& scoring) {
   return has_bias || scoring.scale < std::numeric_limits<float>::min() ? kScaleProduct : kKeepProduct;
 }
 
+// An empty table leaves no key to look up.
+int page_size_of(const Storage& storage, const at::Tensor& pool) {
+  if (!storage.is_paged() || storage.block_table.numel() == 0) return 0;
+  return storage.block_table.size(1) == 1 ? kOnePage : int(pool.size(2));
+}
+
+Paging paging_of(const Storage& storage, const at::Tensor& pool) {
+  return {storage.is_paged() ? storage.block_table.stride(0) : 0, int(pool.size(0))};
+}
+
+RotaryParams rotary_of(const Rotary& rotary) {
+  if (!rotary.cosines.defined()) return {};
+  return {int(rotary.cosines.size(1)), int(rotary.cosines.size(0)), storage_of(rotary.cosines), rotary.is_interleaved,
+          rotary.step};
+}
+
 Packing packing_of(const std::optional<PackedSequences>& packed) {
   if (!packed) return {};
   return {source_of(packed->query_starts),
@@ -81,7 +97,7 @@ Packing packing_of(const std::optional<PackedSequences>& packed) {
 }  // namespace
 
 bool is_readable_in_place(const at::Tensor& rows) {
-  if (rows.numel() == 0) return true;
+  if (rows.numel() == 0 || rows.scalar_type() == at::kChar) return true;  // codes have been checked
   if (rows.is_cpu()) return rows.stride(3) == 1 || rows.size(3) == 1;
   // Within a head, kernels count chunks in 32 bits: a 64-bit multiply is four times the cost on an Apple GPU.
   return is_made_of(rows, kChunkBytes) && byte_stride(rows, 2) / kChunkBytes * rows.size(2) <= UINT32_MAX;
@@ -99,6 +115,7 @@ AttentionProblem problem_of(const AttentionCall& call, const AttentionResults& r
   const int transform = transform_of(scoring);
   const double unit = transform == kKeepProduct ? scoring.scale : 1;
   const int64_t out_bytes = results.out.element_size();
+  const int64_t stored_chunk_bytes = kChunkBytes / call.q.element_size() * call.k.element_size();
   return {.element = type_of(call.q),
           .batch = int(call.q.size(0)),
           .kv_heads = int(call.k.size(1)),
@@ -112,13 +129,17 @@ AttentionProblem problem_of(const AttentionCall& call, const AttentionResults& r
                        .slopes = storage_of(scoring.slopes),
                        .is_ring = call.is_ring,
                        .is_packed = call.packed.has_value(),
-                       .has_dropout = call.dropout.seed.defined()},
-          .may_split = call.may_allocate,
+                       .has_dropout = call.dropout.seed.defined(),
+                       .page_size = page_size_of(call.storage, call.k)},
+          .is_quantised = call.storage.is_quantised(),
+          .wanted_splits = call.wanted_splits,
           .returns_splits = call.fixed_splits.has_value(),
           .aligned_output = is_made_of(results.out, 4 * out_bytes),
           .params = {.q = strides_in(call.q, kChunkBytes),
-                     .k = strides_in(call.k, kChunkBytes),
-                     .v = strides_in(call.v, kChunkBytes),
+                     .k = strides_in(call.k, stored_chunk_bytes),
+                     .v = strides_in(call.v, stored_chunk_bytes),
+                     .k_exponents = strides_of(call.storage.k_exponents, 0),
+                     .v_exponents = strides_of(call.storage.v_exponents, 0),
                      .out = strides_in(results.out, out_bytes),
                      .mask = strides_of(scoring.mask, 0),
                      .sinks = strides_of(scoring.sinks, 1),
@@ -126,6 +147,7 @@ AttentionProblem problem_of(const AttentionCall& call, const AttentionResults& r
                      .kv_len = source_of(call.kv_len),
                      .kv_start = source_of(call.kv_start),
                      .packing = packing_of(call.packed),
+                     .paging = paging_of(call.storage, call.k),
                      .reach = call.reach,
                      .dropout = {call.dropout.threshold, call.dropout.first_batch, 1 / call.dropout.kept_share},
                      .heads = int(call.q.size(1)),
@@ -172,24 +194,36 @@ ReduceProblem problem_of(const ReduceCall& call) {
 }
 
 AppendProblem problem_of(const AppendCall& call) {
-  const bool in_chunks = is_made_of(call.k_new, kChunkBytes) && is_made_of(call.v_new, kChunkBytes) &&
+  const Storage& storage = call.storage;
+  const bool in_chunks = !storage.is_quantised() && !call.rotary.cosines.defined() &&
+                         is_made_of(call.k_new, kChunkBytes) && is_made_of(call.v_new, kChunkBytes) &&
                          is_made_of(call.k_cache, kChunkBytes) && is_made_of(call.v_cache, kChunkBytes);
-  const int64_t element_bytes = call.k_new.element_size();
-  const Type unit = in_chunks ? Type::chunk : element_bytes == 2 ? Type::bits16 : Type::bits32;
-  const int unit_bytes = bytes_of(unit);
-  return {.unit = unit,
+  const auto strides = [&](const at::Tensor& rows) {
+    return in_chunks ? strides_in(rows, kChunkBytes) : strides_of(rows, 0);
+  };
+  const auto columns = [&](const at::Tensor& rows) {
+    return rows.defined() ? int(rows.size(3) / (in_chunks ? kChunkBytes / rows.element_size() : 1)) : 0;
+  };
+  return {.unit = in_chunks ? Type::chunk : type_of(call.k_new),
+          .is_quantised = storage.is_quantised(),
+          .page_size = page_size_of(storage, call.k_cache),
           .batch = int(call.k_new.size(0)),
           .kv_heads = int(call.k_new.size(1)),
-          .params = {.wraps = call.wraps,
-                     .k_new = strides_in(call.k_new, unit_bytes),
-                     .v_new = strides_in(call.v_new, unit_bytes),
-                     .k_cache = strides_in(call.k_cache, unit_bytes),
-                     .v_cache = strides_in(call.v_cache, unit_bytes),
+          .params = {.placement = call.placement,
+                     .k_new = strides(call.k_new),
+                     .v_new = strides(call.v_new),
+                     .k_cache = strides(call.k_cache),
+                     .v_cache = strides(call.v_cache),
+                     .k_exponents = strides_of(storage.k_exponents, 0),
+                     .v_exponents = strides_of(storage.v_exponents, 0),
                      .position = source_of(call.position),
+                     .paging = paging_of(storage, call.k_cache),
+                     .rotary = rotary_of(call.rotary),
                      .tokens = int(call.k_new.size(2)),
-                     .capacity = int(call.k_cache.size(2)),
-                     .key_columns = int(call.k_new.size(3) * element_bytes / unit_bytes),
-                     .value_columns = int(call.v_new.size(3) * element_bytes / unit_bytes)}};
+                     .capacity = int(storage.slots_in(call.k_cache)),
+                     .key_columns = columns(call.k_new),
+                     .value_columns = columns(call.v_new),
+                     .new_length = call.new_length}};
 }
 
 }  // namespace fm

@@ -29,6 +29,7 @@ struct TilingRule {
   int head_size;
   int rows;  // query rows per key/value head: G x T
   Tiling tiling;
+  bool only_quantised = false;
 };
 
 struct Profile {

@@ -2,6 +2,7 @@
 #include "host/execute.h"
 #include "host/ops.h"
 #include "host/options.h"
+#include "host/storage.h"
 
 namespace fm {
 namespace {
@@ -25,6 +26,7 @@ AttentionCall checked_on_caches(const at::Tensor& q, const at::Tensor& k_cache, 
                                 std::optional<double> scale) {
   check_cache_ranks(k_cache, v_cache);
   const at::Tensor k = k_cache.unsqueeze(0), v = v_cache.unsqueeze(0);
+  checked_storage({"q", q}, {"k_cache", k}, {"v_cache", v}, 1, {}, {}, {});
   check_attention_inputs({"q", q}, {"k_cache", k}, {"v_cache", v});
   return {q, k, v, {}, {}, int(k.size(2)), checked_reach(causal, -1, -1), {checked_scale(scale, q)}};
 }
@@ -37,7 +39,7 @@ void kv_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tenso
   check_rank({"v_new", v_new}, 3, "[n, Hkv, Dv]");
   check_cache_ranks(k_cache, v_cache);
   AppendCall call = checked_append(batched_tokens(k_new), batched_tokens(v_new), k_cache.unsqueeze(0),
-                                   v_cache.unsqueeze(0), /*wraps=*/true);
+                                   v_cache.unsqueeze(0), /*ring=*/true);
   call.position.per_row = checked_position("pos0", pos0, pos0_tensor, {"k_cache", k_cache}, {});
   if (k_new.size(0) == 0) return;
 
@@ -110,7 +112,7 @@ void flash_prefill(const at::Tensor& q, const at::Tensor& k_cache, const at::Ten
   const LengthRange range{call.key_limit - tokens, "so that pos0 + n fits in the cache's max_seq"};
   call.kv_len.per_row = checked_position("pos0", pos0, pos0_tensor, {"q", q}, range);
   call.kv_len.offset = int(pos0 + tokens);
-  call.may_allocate = false;
+  call.wanted_splits = 1;  // more would need scratch memory
 
   check_alike({{"q", q}, {"out", out}});
   check_shape({"out", out}, {tokens, q.size(1), v_cache.size(2)});

@@ -26,7 +26,7 @@ int head_size(const AttentionProblem& problem) { return std::max(problem.key_dim
 const Tiling* find_tiling(const std::vector<TilingRule>& rules, const AttentionProblem& problem) {
   const auto rule = std::find_if(rules.begin(), rules.end(), [&](const TilingRule& rule) {
     return bytes_of(problem.element) <= rule.element_bytes && head_size(problem) <= rule.head_size &&
-           query_rows(problem) <= rule.rows;
+           query_rows(problem) <= rule.rows && (problem.is_quantised || !rule.only_quantised);
   });
   return rule == rules.end() ? nullptr : &rule->tiling;
 }
@@ -167,8 +167,12 @@ Library reduce_library(Type element, int splits) {
           .registers = kSmallKernelRegisters};
 }
 
-Library append_library(Type unit) {
-  return {.kernel = Kernel::kv_append, .element = unit, .threads = 4 * kSimdWidth, .registers = kSmallKernelRegisters};
+Library append_library(const AppendProblem& problem) {
+  return {.kernel = Kernel::kv_append,
+          .element = problem.unit,
+          .quantised = problem.is_quantised,
+          .threads = 4 * kSimdWidth,
+          .registers = kSmallKernelRegisters};
 }
 
 Library probe_library() {

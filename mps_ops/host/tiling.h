@@ -28,7 +28,7 @@ ChosenKernel choose_tiles(Kernel kernel, const AttentionProblem& problem, const 
 Library backward_rows_library(const AttentionProblem& problem);
 Library label_library(Type element, int keys);
 Library reduce_library(Type element, int splits);
-Library append_library(Type unit);
+Library append_library(const AppendProblem& problem);
 Library probe_library();
 
 }  // namespace fm

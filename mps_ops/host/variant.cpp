@@ -14,12 +14,12 @@ const char* name_of(Kernel kernel) {
 }
 
 const char* name_of(Type type) {
-  constexpr const char* names[] = {"float", "half", "bfloat", "ushort", "uint", "uint4"};
+  constexpr const char* names[] = {"float", "half", "bfloat", "uint4"};
   return names[int(type)];
 }
 
 int bytes_of(Type type) {
-  constexpr int bytes[] = {4, 2, 2, 2, 4, kChunkBytes};
+  constexpr int bytes[] = {4, 2, 2, kChunkBytes};
   return bytes[int(type)];
 }
 
@@ -57,6 +57,8 @@ std::string source_of(const Library& library) {
   define("ELEMENT", name_of(library.element));
   define("APPLE_TILES", int(library.lowering == Lowering::apple));
   define("PARTIAL", library.partial);
+  define("QUANTISED", library.quantised);
+  define("COPIES_CHUNKS", int(library.element == Type::chunk));
   define("THREADS", library.threads);
   define("THREADGROUP_BYTES", library.threadgroup_bytes);
   define("KEY_WIDTH", library.key_width);

@@ -23,8 +23,8 @@ enum class Kernel : int {
   backward_dkv
 };
 
-// The last three only carry bits, for kv_append.
-enum class Type : int { float32, float16, bfloat16, bits16, bits32, chunk };
+// A chunk only carries bits, for kv_append.
+enum class Type : int { float32, float16, bfloat16, chunk };
 
 // How prefill's tile verbs are carried out.
 enum class Lowering : int { none, apple, nvidia };
@@ -35,6 +35,7 @@ struct Library {
   Type element;
   Lowering lowering = Lowering::none;
   int partial = 0;  // writes a split's float32 state, not the finished rows
+  int quantised = 0;
   int threads = 0;
   int threadgroup_bytes = 0;
   int registers = 0;  // per thread; only NVIDIA's compiler takes a limit

@@ -10,7 +10,7 @@ FM_FUNC float dot_of_rows(QueryRows left, QueryRows right, int row, uint lane) {
   for (int chunk = int(lane % uint(kRowLanes)); chunk * kChunkElements < value_dim; chunk += kRowLanes) {
     const Chunk factors = left.at(row, 0, chunk).load();
     const Chunk others = right.at(row, 0, chunk).load();
-    FM_EACH (nth, kChunkElements) sum = fma(element_of<Element>(factors, nth), element_of<Element>(others, nth), sum);
+    FM_EACH (nth, kChunkElements) sum = fma(element_in(factors, nth), element_in(others, nth), sum);
   }
   FM_EACH (bit, 3) sum += simd_shuffle_xor(sum, ushort(1 << bit));
   return sum;

@@ -28,6 +28,29 @@ FM_FUNC float element_of<bfloat>(Chunk chunk, int index) {
   return as_type<float>(index % 2 == 0 ? pair << 16 : pair & 0xffff0000u);
 }
 
+FM_FUNC float element_in(Chunk chunk, int index) { return element_of<Element>(chunk, index); }
+
+// The word that holds one element or two, which the dtype must represent exactly.
+template <typename T>
+FM_FUNC uint word_of(float first, float second);
+
+template <>
+FM_FUNC uint word_of<float>(float first, float) {
+  return as_type<uint>(first);
+}
+
+template <>
+FM_FUNC uint word_of<half>(float first, float second) {
+  return as_type<uint>(half2(half(first), half(second)));
+}
+
+template <>
+FM_FUNC uint word_of<bfloat>(float first, float second) {
+  return as_type<uint>(first) >> 16 | (as_type<uint>(second) & 0xffff0000u);
+}
+
+FM_FUNC Chunk widened(Chunk chunk) { return chunk; }
+
 // Where a chunk lies. One that is absent counts as zeros, and its address must not be read.
 struct ChunkSource {
   const device Chunk* address;

@@ -20,26 +20,29 @@
 #define FM_SLOT_SINKS 10
 #define FM_SLOT_SLOPES 11
 #define FM_SLOT_SEED 12
+#define FM_SLOT_BLOCK_TABLE 13
+#define FM_SLOT_K_EXPONENTS 14
+#define FM_SLOT_V_EXPONENTS 15
 
 // Then decode and prefill
-#define FM_SLOT_OUT 13
-#define FM_SLOT_ROW_MAX 14
-#define FM_SLOT_ROW_SUM 15
+#define FM_SLOT_OUT 16
+#define FM_SLOT_ROW_MAX 17
+#define FM_SLOT_ROW_SUM 18
 
 // Or the backward kernels
-#define FM_SLOT_GRAD_OUT 13
-#define FM_SLOT_RECORDS 14
+#define FM_SLOT_GRAD_OUT 16
+#define FM_SLOT_RECORDS 17
 
 // Then backward_rows
-#define FM_SLOT_SAVED_OUT 15
-#define FM_SLOT_SAVED_MAX 16
-#define FM_SLOT_SAVED_SUM 17
-#define FM_SLOT_GRAD_LSE 18
-#define FM_SLOT_ROW_DELTA 19
+#define FM_SLOT_SAVED_OUT 18
+#define FM_SLOT_SAVED_MAX 19
+#define FM_SLOT_SAVED_SUM 20
+#define FM_SLOT_GRAD_LSE 21
+#define FM_SLOT_ROW_DELTA 22
 
 // Or backward_dq, with the gradients of q and the logits, and backward_dkv, with those of k and v
-#define FM_SLOT_GRAD_KEYLIKE 15
-#define FM_SLOT_GRAD_OTHER 16
+#define FM_SLOT_GRAD_KEYLIKE 18
+#define FM_SLOT_GRAD_OTHER 19
 
 // mask_blocks
 #define FM_SLOT_MASK_TO_LABEL 1
@@ -59,11 +62,17 @@
 #define FM_SLOT_POSITION 3
 #define FM_SLOT_K_CACHE 4
 #define FM_SLOT_V_CACHE 5
+#define FM_SLOT_NEW_K_EXPONENTS 6
+#define FM_SLOT_NEW_V_EXPONENTS 7
+#define FM_SLOT_APPEND_TABLE 8
+#define FM_SLOT_COSINES 9
+#define FM_SLOT_SINES 10
+#define FM_SLOT_NEW_LENGTH 11
 
 // probe
 #define FM_SLOT_ELEMENTS 1
 
-#define FM_SLOT_COUNT 20
+#define FM_SLOT_COUNT 23
 
 // Function constants, all of type int. A feature that is off costs a pipeline nothing.
 #define FM_CONSTANT_GROUP_SIZE 260
@@ -78,9 +87,10 @@
 #define FM_CONSTANT_PACKED 269
 #define FM_CONSTANT_DROPOUT 270
 #define FM_CONSTANT_GRAD_LOGITS 271
+#define FM_CONSTANT_PAGE_SIZE 272
 
 #define FM_CONSTANT_FIRST FM_CONSTANT_GROUP_SIZE
-#define FM_CONSTANT_COUNT 12
+#define FM_CONSTANT_COUNT 13
 
 namespace fm {
 
@@ -90,7 +100,15 @@ FM_CONST int kKeepProduct = 0;
 FM_CONST int kScaleProduct = 1;
 FM_CONST int kCapProduct = 2;
 
-// What the mask, the sinks or the slopes are stored as.
+// The page size of a table with one column. Such a page is a whole cache, and no variant may depend on its length.
+FM_CONST int kOnePage = -1;
+
+// Where kv_append puts token t.
+FM_CONST int kSlotOfPosition = 0;  // position + t, or nowhere if that is past the end
+FM_CONST int kSlotInRing = 1;
+FM_CONST int kSlotOfToken = 2;  // t itself, when it only rotates
+
+// What the mask, the sinks, the slopes or the rotary tables are stored as.
 FM_CONST int kAbsent = 0;
 FM_CONST int kBools = 1;
 FM_CONST int kElements = 2;  // q's dtype
@@ -133,6 +151,12 @@ struct Packing {
   int has_kv_len;  // otherwise a sequence has all the keys up to the next one's
 };
 
+struct Paging {
+  int64_t table_stride;  // between sequences
+  int pool_size;
+  int unused;
+};
+
 struct DropoutParams {
   uint32_t threshold;  // see Lottery
   int first_batch;     // the lottery's number for batch row 0
@@ -145,6 +169,8 @@ struct AttentionParams {
   Strides q;
   Strides k;
   Strides v;
+  Strides k_exponents;
+  Strides v_exponents;
   Strides out;  // or the gradient of q or k. A row's splits follow one another.
   Strides grad_out;
   Strides grad_v;
@@ -155,6 +181,7 @@ struct AttentionParams {
   LengthSource kv_len;
   LengthSource kv_start;
   Packing packing;
+  Paging paging;
   Reach reach;
   DropoutParams dropout;
   int heads;
@@ -200,18 +227,32 @@ struct ReduceParams {
   int writes_stats;
 };
 
+// The tables are dense, [positions, pairs].
+struct RotaryParams {
+  int pairs;  // 0 for no rotation
+  int positions;
+  int storage;
+  int is_interleaved;  // a pair is two adjacent columns, and not a column of each half
+  int step;            // between the positions of adjacent tokens
+};
+
 struct AppendParams {
   Group origin;
-  int wraps;  // a ring wraps; otherwise rows past the capacity are dropped
+  int placement;
   Strides k_new;
   Strides v_new;
   Strides k_cache;
   Strides v_cache;
+  Strides k_exponents;
+  Strides v_exponents;
   LengthSource position;
+  Paging paging;
+  RotaryParams rotary;
   int tokens;
   int capacity;
   int key_columns;
   int value_columns;
+  int new_length;  // for a cache's counter, or -1
 };
 
 struct ProbeParams {
@@ -222,10 +263,10 @@ struct ProbeParams {
 static_assert(sizeof(Strides) == 4 * 8, "Strides is padded");
 static_assert(sizeof(LengthSource) == 8 + 2 * 4, "LengthSource is padded");
 static_assert(sizeof(Packing) == 2 * 16 + 4 * 4, "Packing is padded");
-static_assert(sizeof(AttentionParams) == 16 + 10 * 32 + 2 * 16 + 48 + 20 * 4, "AttentionParams is padded");
+static_assert(sizeof(AttentionParams) == 16 + 12 * 32 + 3 * 16 + 48 + 20 * 4, "AttentionParams is padded");
 static_assert(sizeof(LabelParams) == 16 + 2 * 32 + 8 * 4, "LabelParams is padded");
 static_assert(sizeof(ReduceParams) == 16 + 32 + 6 * 4, "ReduceParams is padded");
-static_assert(sizeof(AppendParams) == 16 + 4 * 32 + 16 + 4 * 4, "AppendParams is padded");
+static_assert(sizeof(AppendParams) == 16 + 6 * 32 + 2 * 16 + 10 * 4, "AppendParams is padded");
 
 // Tiles are made of square blocks of this size.
 FM_CONST int kBlock = 8;

@@ -1,24 +1,32 @@
-// Copies new key and value rows into their cache slots, one SIMD-group to a token. `Element` only carries bits here: it
-// is a whole chunk where all four tensors allow.
+// Writes new key and value rows into their cache slots, one SIMD-group to a token.
 #include "length.h"
+#include "new_rows.h"
+#include "pages.h"
 
-FM_FUNC int64_t row_offset(const constant Strides& strides, Group group, int token) {
-  return group.z * strides.batch + group.y * strides.head + token * strides.token;
-}
+// A batch row of the caches, or a page, and a slot in it. The slot is negative for a token that has no place.
+struct Destination {
+  int batch;
+  int slot;
+};
 
-FM_FUNC void copy_row(device Element* to, int64_t to_stride, const device Element* from, int64_t from_stride,
-                      int columns, uint lane) {
-  for (int column = int(lane); column < columns; column += kSimdWidth) {
-    to[column * to_stride] = from[column * from_stride];
-  }
-}
-
-// Negative for a token that has no place.
 FM_FUNC int slot_of(const constant AppendParams& params, int64_t position, int token) {
+  if (params.placement == kSlotOfToken) return token;
   if (position < 0) return -1;
-  if (params.wraps == 0) return position < params.capacity - token ? int(position) + token : -1;
-  return wrap_once(int(position % params.capacity) + token,
-                   params.capacity);  // the host keeps token below the capacity
+  if (params.placement == kSlotOfPosition) return position < params.capacity - token ? int(position) + token : -1;
+  return wrap_once(int(position % params.capacity) + token, params.capacity);  // the host keeps token below capacity
+}
+
+FM_FUNC Destination find_destination(const constant AppendParams& params, const device int* block_table, int batch,
+                                     int slot) {
+  if (page_size == 0 || slot < 0) return Destination{batch, slot};
+  const Pages pages = pages_of(params.paging, block_table, batch);
+  const int number = pages.number_of(slot);
+  return Destination{number, pages.is_in_pool(number) ? pages.place_in_page(slot) : -1};
+}
+
+template <typename Pointer>
+FM_FUNC Row<Pointer> row_in(Pointer tensor, const constant Strides& strides, int batch, int head, int token) {
+  return Row<Pointer>{tensor + batch * strides.batch + head * strides.head + token * strides.token, strides.column};
 }
 
 // The grid is (tokens, key/value head, batch row).
@@ -29,17 +37,29 @@ FM_FUNC int slot_of(const constant AppendParams& params, int64_t position, int t
     const device Element* k_new [[buffer(FM_SLOT_K_NEW)]],
     const device Element* v_new [[buffer(FM_SLOT_V_NEW)]],
     const device int* position [[buffer(FM_SLOT_POSITION)]],
-    device Element* k_cache [[buffer(FM_SLOT_K_CACHE)]],
-    device Element* v_cache [[buffer(FM_SLOT_V_CACHE)]]) {
+    device Stored* k_cache [[buffer(FM_SLOT_K_CACHE)]],
+    device Stored* v_cache [[buffer(FM_SLOT_V_CACHE)]],
+    device uchar* k_exponents [[buffer(FM_SLOT_NEW_K_EXPONENTS)]],
+    device uchar* v_exponents [[buffer(FM_SLOT_NEW_V_EXPONENTS)]],
+    const device int* block_table [[buffer(FM_SLOT_APPEND_TABLE)]],
+    const device uchar* cosines [[buffer(FM_SLOT_COSINES)]],
+    const device uchar* sines [[buffer(FM_SLOT_SINES)]],
+    device int* new_length [[buffer(FM_SLOT_NEW_LENGTH)]]) {
   // clang-format on
   const Group group = place_in_grid(params.origin, group_in_piece);
   const int token = group.x * kSimdgroups + int(simdgroup);
+  const int head = group.y;
   if (token >= params.tokens) return;
-  const int slot = slot_of(params, read_length(params.position, position, group.z), token);
-  if (slot < 0) return;
+  if (params.new_length >= 0 && token + head + group.z + int(lane) == 0) *new_length = params.new_length;
+  const int64_t first = read_length(params.position, position, group.z);
+  const Destination to = find_destination(params, block_table, group.z, slot_of(params, first, token));
+  if (to.slot < 0) return;
 
-  copy_row(k_cache + row_offset(params.k_cache, group, slot), params.k_cache.column,
-           k_new + row_offset(params.k_new, group, token), params.k_new.column, params.key_columns, lane);
-  copy_row(v_cache + row_offset(params.v_cache, group, slot), params.v_cache.column,
-           v_new + row_offset(params.v_new, group, token), params.v_new.column, params.value_columns, lane);
+  write_row(row_in(k_cache, params.k_cache, to.batch, head, to.slot),
+            row_in(k_exponents, params.k_exponents, to.batch, head, to.slot),
+            row_in(k_new, params.k_new, group.z, head, token), params.key_columns,
+            find_angles(params.rotary, cosines, sines, first, token), lane);
+  write_row(row_in(v_cache, params.v_cache, to.batch, head, to.slot),
+            row_in(v_exponents, params.v_exponents, to.batch, head, to.slot),
+            row_in(v_new, params.v_new, group.z, head, token), params.value_columns, no_angles(cosines), lane);
 }

@@ -4,15 +4,7 @@
 #include "lanes_apple.h"
 #include "tile.h"
 
-// A chunk on its way to threadgroup memory waits in registers, so that its load overlaps the arithmetic.
-struct Transfer {
-  FM_CONST bool kWritesAtStart = false;
-
-  Chunk held;
-
-  FM_FUNC void start(threadgroup Chunk*, ChunkSource source) { held = source.load(); }
-  FM_FUNC void finish(threadgroup Chunk* destination) const { *destination = held; }
-};
+using Transfer = HeldTransfer<Chunk>;
 
 FM_FUNC void await_transfers() {}
 

@@ -5,13 +5,6 @@
 
 FM_FUNCTION_CONSTANT(mask_storage, FM_CONSTANT_MASK);
 
-// Entry `index` of a mask, the sinks or the slopes. A bool reads as the bias that it stands for.
-FM_FUNC float read_number(const device uchar* numbers, int64_t index, int storage) {
-  if (storage == kBools) return numbers[index] != 0 ? 0.0f : FM_HIDDEN;
-  if (storage == kElements) return float(reinterpret_cast<const device Element*>(numbers)[index]);
-  return reinterpret_cast<const device float*>(numbers)[index];
-}
-
 // One query row's mask, from some key on.
 struct MaskRow {
   const device uchar* mask;

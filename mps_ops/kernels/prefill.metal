@@ -27,8 +27,8 @@ static_assert(!(kSharedBuffer && Transfer::kWritesAtStart), "this lowering would
   const CacheRows value_rows = work.value_rows(v);
 
   Stage<kRows, kKeyWidth> query_stage(staging.queries, thread_index);
-  Stage<kTileKeys, kKeyWidth> key_stage(staging.keys_and_values, thread_index);
-  Stage<kTileKeys, kValueWidth> value_stage(staging.keys_and_values + kValuesOffset, thread_index);
+  Stage<kTileKeys, kKeyWidth, CacheTransfer> key_stage(staging.keys_and_values, thread_index);
+  Stage<kTileKeys, kValueWidth, CacheTransfer> value_stage(staging.keys_and_values + kValuesOffset, thread_index);
   int first = work.first_step();
   query_stage.request(work.query_rows(q), work.rows.begin);
   key_stage.request(key_rows, first);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "length.h"
+#include "pages.h"
 #include "specialisation.h"
 
 // The buffers that say where sequences start and end.
@@ -85,8 +86,8 @@ FM_FUNC Sequence packed_sequence(const constant AttentionParams& params, Lengths
   }
 
   const Span tokens = Span{begin, int(queries.at(index + 1))};
-  const int64_t first_key = starts_of_keys(params, lengths).at(index);
-  const int64_t next_first_key = starts_of_keys(params, lengths).at(index + 1);
+  const int64_t first_key = page_size != 0 ? 0 : starts_of_keys(params, lengths).at(index);
+  const int64_t next_first_key = page_size != 0 ? params.key_limit : starts_of_keys(params, lengths).at(index + 1);
   const bool in_order = 0 <= first_key && first_key <= next_first_key && next_first_key <= params.key_limit;
   const int64_t room = in_order ? next_first_key - first_key : -1;
   const int64_t keys = packing.has_kv_len != 0 ? read_length(params.kv_len, lengths.kv_len, index) : room;

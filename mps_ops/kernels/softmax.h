@@ -1,10 +1,7 @@
 // The running state of one row's softmax, which every kernel folds scores into and merges.
 #pragma once
 
-#include "dialect.h"
-
-// The score of a key that the row cannot see.
-#define FM_HIDDEN (-INFINITY)
+#include "numbers.h"
 
 // The peak of a row that has seen no key. It is finite, since -inf minus -inf would be NaN.
 #define FM_NO_PEAK (-MAXFLOAT)

@@ -6,9 +6,15 @@
 // With one buffer, keys and values take turns in it, at the cost of a second barrier each.
 FM_CONST bool kSharedBuffer = FM_BUFFERS == 1;
 
+#if FM_QUANTISED
+using CacheTransfer = HeldTransfer<Codes>;
+#else
+using CacheTransfer = Transfer;
+#endif
+
 // All threads of the threadgroup call each verb together. Two stages must alternate: the barrier in one's receive()
 // is what shows that the other's last tile has been read, and may be requested anew.
-template <int Rows, int Width>
+template <int Rows, int Width, typename Carrier = Transfer>
 struct Stage {
   FM_CONST int kRowChunks = StagedRows<Width>::kChunks;
   FM_CONST int kChunks = Rows * kRowChunks;
@@ -16,7 +22,7 @@ struct Stage {
 
   StagedRows<Width> staged;
   uint thread_index;
-  Transfer transfers[kTurns];
+  Carrier transfers[kTurns];
 
   FM_FUNC Stage(threadgroup Chunk* buffer, uint index) : staged{buffer}, thread_index(index) {}
 

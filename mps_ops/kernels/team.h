@@ -57,16 +57,15 @@ FM_FUNC Place find_place(uint simdgroup, uint lane) {
 }
 
 // A lane's columns of one row, as loaded.
+template <typename Loaded>
 struct Slice {
-  Chunk chunks[kSliceChunks];
+  Loaded chunks[kSliceChunks];
 
-  FM_FUNC float column(int nth) const {
-    return element_of<Element>(chunks[nth / kChunkElements], nth % kChunkElements);
-  }
+  FM_FUNC float column(int nth) const { return element_in(chunks[nth / kChunkElements], nth % kChunkElements); }
 };
 
 struct KeySlices {
-  Slice of[kTeamKeys];
+  Slice<CacheChunk> of[kTeamKeys];
 };
 
 // A lane's columns of each query or output row.
@@ -79,23 +78,23 @@ struct Scores {
   float of[kTeamKeys];
 };
 
-template <typename Rows>
-FM_FUNC Slice load_slice(Rows rows, int first, int ahead, Seat seat) {
-  Slice slice;
+template <typename Loaded, typename Rows>
+FM_FUNC Slice<Loaded> load_slice(Rows rows, int first, int ahead, Seat seat) {
+  Slice<Loaded> slice;
   FM_EACH (nth, kSliceChunks) slice.chunks[nth] = rows.at(first, ahead, seat.chunk(nth)).load();
   return slice;
 }
 
 FM_FUNC KeySlices load_step(CacheRows rows, int first, Place place) {
   KeySlices slices;
-  FM_EACH (nth, kTeamKeys) slices.of[nth] = load_slice(rows, first + place.team, nth * kTeams, place.seat);
+  FM_EACH (nth, kTeamKeys) slices.of[nth] = load_slice<CacheChunk>(rows, first + place.team, nth * kTeams, place.seat);
   return slices;
 }
 
 FM_FUNC RowSlices load_queries(QueryRows rows, int first_row, Seat seat) {
   RowSlices queries;
   FM_EACH (slot, kSlots) {
-    const Slice slice = load_slice(rows, first_row, seat.row(slot), seat);
+    const Slice<Chunk> slice = load_slice<Chunk>(rows, first_row, seat.row(slot), seat);
     FM_EACH (nth, kLaneColumns) queries.at[slot][nth] = slice.column(nth);
   }
   return queries;

@@ -57,3 +57,17 @@ struct StagedRows {
 
 using StagedKeys = StagedRows<kKeyWidth>;  // queries too
 using StagedValues = StagedRows<kValueWidth>;
+
+// A chunk on its way to threadgroup memory waits in registers, so that its load overlaps the arithmetic.
+template <typename Loaded>
+struct HeldTransfer {
+  FM_CONST bool kWritesAtStart = false;
+
+  Loaded held;
+
+  template <typename Source>
+  FM_FUNC void start(threadgroup Chunk*, Source source) {
+    held = source.load();
+  }
+  FM_FUNC void finish(threadgroup Chunk* destination) const { *destination = widened(held); }
+};

@@ -10,8 +10,8 @@
 #define FM_INPUT_ARGUMENTS                                           \
   const constant AttentionParams& params [[buffer(FM_SLOT_PARAMS)]], \
   const device Chunk* q [[buffer(FM_SLOT_Q)]],                       \
-  const device Chunk* k [[buffer(FM_SLOT_K)]],                       \
-  const device Chunk* v [[buffer(FM_SLOT_V)]],                       \
+  const device StoredChunk* k [[buffer(FM_SLOT_K)]],                 \
+  const device StoredChunk* v [[buffer(FM_SLOT_V)]],                 \
   const device int* kv_len [[buffer(FM_SLOT_KV_LEN)]],               \
   const device int* kv_start [[buffer(FM_SLOT_KV_START)]],           \
   const device int* query_starts [[buffer(FM_SLOT_QUERY_STARTS)]],   \
@@ -20,7 +20,10 @@
   const device uint* labels [[buffer(FM_SLOT_LABELS)]],              \
   const device uchar* sinks [[buffer(FM_SLOT_SINKS)]],               \
   const device uchar* slopes [[buffer(FM_SLOT_SLOPES)]],             \
-  const device uint* seed [[buffer(FM_SLOT_SEED)]]
+  const device uint* seed [[buffer(FM_SLOT_SEED)]],                \
+  const device int* block_table [[buffer(FM_SLOT_BLOCK_TABLE)]],     \
+  const device uchar* k_exponents [[buffer(FM_SLOT_K_EXPONENTS)]],   \
+  const device uchar* v_exponents [[buffer(FM_SLOT_V_EXPONENTS)]]
 
 #define FM_ATTENTION_ARGUMENTS                                       \
   FM_INPUT_ARGUMENTS,                                                \
@@ -28,7 +31,8 @@
   device float* row_max [[buffer(FM_SLOT_ROW_MAX)]],                 \
   device float* row_sum [[buffer(FM_SLOT_ROW_SUM)]]
 
-#define FM_OPTIONS Options{Lengths{kv_len, kv_start, query_starts, key_starts}, mask, labels, sinks, slopes, seed}
+#define FM_OPTIONS Options{Lengths{kv_len, kv_start, query_starts, key_starts}, mask, labels, sinks, slopes, seed, \
+                           block_table, k_exponents, v_exponents}
 // clang-format on
 
 // The buffers that a call may do without.
@@ -39,6 +43,9 @@ struct Options {
   const device uchar* sinks;
   const device uchar* slopes;
   const device uint* seed;
+  const device int* block_table;
+  const device uchar* k_exponents;
+  const device uchar* v_exponents;
 };
 
 // The keys that a threadgroup takes in one turn of its main loop.
@@ -102,23 +109,31 @@ struct Work {
                      strides.head, uint(strides.token), rows.end, dim};
   }
 
-  FM_FUNC CacheRows key_rows(const device Chunk* k) const { return cache_rows(k, params->k, key_dim); }
-
-  FM_FUNC CacheRows value_rows(const device Chunk* v) const {
-    return cache_rows(v + first_column / kChunkElements, params->v, value_dim - first_column);
+  FM_FUNC CacheRows key_rows(const device StoredChunk* k) const {
+    return cache_rows(plane(k, params->k), plane(options.k_exponents, params->k_exponents), key_dim);
   }
 
-  FM_FUNC CacheRows cache_rows(const device Chunk* cache, const constant Strides& strides, int dim) const {
-    return CacheRows{cache + batch * strides.batch + kv_head * strides.head,
-                     uint(strides.token),
-                     keys,
-                     dim,
-                     visibility.rotation,
-                     params->key_limit,
-                     mask_storage != kAbsent};
+  FM_FUNC CacheRows value_rows(const device StoredChunk* v) const {
+    return cache_rows(plane(v + first_column / kChunkElements, params->v),
+                      plane(options.v_exponents + first_column / kCodeGroup, params->v_exponents),
+                      value_dim - first_column);
   }
 
-  // Lengths out of range leave no key visible, and this NaN then spreads to all of the row's results.
+  FM_FUNC CacheRows cache_rows(Plane<StoredChunk> chunks, Plane<uchar> exponents, int dim) const {
+    return CacheRows{chunks, exponents,           pages(),           keys,
+                     dim,    visibility.rotation, params->key_limit, mask_storage != kAbsent};
+  }
+
+  FM_FUNC Pages pages() const { return pages_of(params->paging, options.block_table, sequence); }
+
+  // A sequence's only page is looked up once, here.
+  template <typename T>
+  FM_FUNC Plane<T> plane(const device T* tensor, const constant Strides& strides) const {
+    const int only_page = page_size == kOnePage && keys.size() > 0 ? pages().number_of(0) : 0;
+    return plane_of(tensor, strides, page_size == 0 ? batch : only_page, kv_head);
+  }
+
+  // Lengths or pages out of range leave no key visible, and this NaN then spreads to all of the row's results.
   FM_FUNC SoftmaxState initial_state() const {
     SoftmaxState state = empty_softmax(params->score_unit_log2);
     if (!visibility.valid) state.sum = NAN;
@@ -180,6 +195,10 @@ FM_FUNC Work find_work(const constant AttentionParams& params, Options options, 
   const Span tokens = Span{token_of(first_row), token_of(max(work.rows.end - 1, first_row)) + 1};
   const Span seen = work.visibility.keys_of_any(tokens);
   work.keys = kPartial ? work.own_split_of(seen, granule, lane) : seen;
+  if (page_size != 0 && !work.pages().hold(work.keys, lane)) {
+    work.visibility.valid = false;
+    work.keys = Span{0, 0};
+  }
   work.common_keys = overlap(work.visibility.keys_of_all(tokens), work.keys);
   return work;
 }
