@@ -86,7 +86,10 @@ def test_opcheck_with_gradients(device, name, nth):
         given.detach().requires_grad_() if torch.is_tensor(given) and given.is_floating_point() else given
         for given in samples(device)[name][nth]
     ]
-    assert set(torch.library.opcheck(getattr(torch.ops.fm_attn, name).default, arguments).values()) == {"SUCCESS"}
+    checks = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
+    checks += [] if device == "mps" else ["test_autograd_registration"]  # PyTorch has not written it for mps
+    results = torch.library.opcheck(getattr(torch.ops.fm_attn, name).default, arguments, test_utils=checks)
+    assert set(results.values()) == {"SUCCESS"}
 
 
 FORWARDS = {

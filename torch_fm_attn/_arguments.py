@@ -106,8 +106,12 @@ def bias_arguments(
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    """An int64 scalar from PyTorch's generator, drawn in halves since MPSGraph's random integers have 32 bits."""
-    return torch.randint((1 << 31) - 1, (2,), dtype=torch.int32, device=device).view(torch.int64).view(())
+    """An int64 scalar on the device, from PyTorch's generator."""
+    if device.type != "mps":
+        return torch.randint(1 << 62, (), device=device)
+    # Checkpointing does not restore the MPS generator, so a recomputed call would drop other probabilities. The CPU's
+    # seed goes over as a scalar operand, since a copy would wait for the GPU.
+    return torch.zeros((), dtype=torch.int64, device=device) + draw_seed(torch.device("cpu"))
 
 
 def dropout_arguments(

@@ -138,7 +138,7 @@ def attention(  # type: ignore[misc]
             never read back from a GPU. The default is S.
         kv_start: Only the slots from it on count, as with left padding. It takes the same forms.
         dropout_p: The chance, below 1, that a probability is zeroed. The others are divided by 1 - dropout_p. It
-            applies whenever it is above 0, and takes its seed from PyTorch's generator for q's device.
+            applies whenever it is above 0, and takes its seed from PyTorch's generator (on mps, the CPU's).
         return_lse: Also return each row's log of the sum of exponentials, float32 [B, H, T].
     """
     options = (causal, scale, mask, window_size, softcap, sinks, alibi_slopes, kv_len, kv_start)
