@@ -143,3 +143,15 @@ def operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return q, k, v
     require_tensors(q=q, k=k, v=v)
     return autocast(q), autocast(k), autocast(v)
+
+
+def as_stored(rows: Tensor, cache: Tensor) -> Tensor:
+    """Autocast never changes a cache's storage, so under it the rows that meet the cache take its dtype."""
+    return rows if autocast_dtype(rows) is None else rows.to(cache.dtype)
+
+
+def paged_operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if are_plain(q, k, v):
+        return q, k, v
+    require_tensors(q=q, k=k, v=v)
+    return as_stored(q, k), k, v

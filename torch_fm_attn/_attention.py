@@ -14,9 +14,11 @@ from ._arguments import (
     optional_length,
     optional_number,
     optional_tensor,
+    paged_operands,
 )
 
 attention_op = torch.ops.fm_attn.attention.default
+NO_DROPOUT = (0.0, None)
 
 
 def op_arguments(
@@ -32,15 +34,18 @@ def op_arguments(
     alibi_slopes: Tensor | None = None,
     kv_len: int | Tensor | None = None,
     kv_start: int | Tensor | None = None,
+    block_table: Tensor | None = None,
     dropout: tuple[Any, ...] = (),
     *,
     check_kv_len: bool = True,
     ring: bool = False,
+    exponents: tuple[Tensor, Tensor] | None = None,
+    num_splits: int = 0,
 ) -> tuple[Any, ...]:
     """The attention op's arguments. Each costs the dispatcher time, so a run of defaults at the end is left out."""
     arguments = (q, k, v, flag("causal", causal), optional_number("scale", scale), *optional_length("kv_len", kv_len))
-    has_none = mask is window_size is softcap is sinks is alibi_slopes is kv_start is None
-    if has_none and check_kv_len and not ring and not dropout:
+    has_none = mask is window_size is softcap is sinks is alibi_slopes is kv_start is block_table is exponents is None
+    if has_none and check_kv_len and not (ring or dropout or num_splits):
         return arguments
     if mask is not None and is_causal_bias(mask):
         raise TypeError("mask is a CausalBias, which holds no data: pass causal=True")
@@ -49,7 +54,8 @@ def op_arguments(
         *((0, None) if kv_start is None else int_or_tensor("kv_start", kv_start)),
         optional_tensor("mask", mask),
         *bias_arguments(window_size, softcap, sinks, alibi_slopes),
-        *(check_kv_len, ring, *dropout),
+        *(check_kv_len, ring, *(dropout or NO_DROPOUT)),
+        *(optional_tensor("block_table", block_table), *(exponents or (None, None)), num_splits),
     )
 
 
@@ -117,6 +123,7 @@ def attention(  # type: ignore[misc]
     alibi_slopes: Tensor | None = None,
     kv_len: int | Tensor | None = None,
     kv_start: int | Tensor | None = None,
+    block_table: Tensor | None = None,
     dropout_p: float = 0,  # with dynamic shapes, a float would make torch.compile trace every caller twice
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -137,10 +144,12 @@ def attention(  # type: ignore[misc]
         kv_len: Only the slots below it count. An int, or an integer tensor (scalar or [B]) on q's device, which is
             never read back from a GPU. The default is S.
         kv_start: Only the slots from it on count, as with left padding. It takes the same forms.
+        block_table: int32 [B, pages per row]. k and v are then pools, [pages, Hkv, page size, D], whose page size is a
+            multiple of 16. It needs `kv_len`, and entries past that are never read.
         dropout_p: The chance, below 1, that a probability is zeroed. The others are divided by 1 - dropout_p. It
             applies whenever it is above 0, and takes its seed from PyTorch's generator (on mps, the CPU's).
         return_lse: Also return each row's log of the sum of exponentials, float32 [B, H, T].
     """
-    options = (causal, scale, mask, window_size, softcap, sinks, alibi_slopes, kv_len, kv_start)
-    q, k, v = operands(q, k, v)
+    options = (causal, scale, mask, window_size, softcap, sinks, alibi_slopes, kv_len, kv_start, block_table)
+    q, k, v = operands(q, k, v) if block_table is None else paged_operands(q, k, v)
     return run_op(attention_op, op_arguments(q, k, v, *options, dropout_arguments(dropout_p, q)), return_lse)

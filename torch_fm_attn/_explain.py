@@ -70,6 +70,9 @@ def explain(
     """Says how `attention` would carry out this call, without running it. It raises what `attention` would."""
     require_tensors(q=q, k=k, v=v)
     flag("return_lse", return_lse)  # the statistics are always computed, so the plan is the same either way
-    q, k, v = map(_as_autocast_would_give, (q, k, v))
+    if options.get("block_table") is None:
+        q, k, v = map(_as_autocast_would_give, (q, k, v))
+    elif autocast_dtype(q) is not None:
+        q = torch.empty_like(q, dtype=k.dtype)
     dropout = dropout_arguments(dropout_p, q, lambda device: torch.empty((), dtype=torch.int64, device=device))
     return parse_plan(torch.ops.fm_attn_internal.explain(*op_arguments(q, k, v, dropout=dropout, **options)))

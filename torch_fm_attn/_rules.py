@@ -58,11 +58,17 @@ def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object
 @torch.library.register_fake("fm_attn::varlen_attention")
 def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object) -> tuple[Tensor, Tensor, Tensor]:
     _require_one_device(q, k, v, *options, *named_options.values())
-    for name, rows in (("q", q), ("k", k), ("v", v)):
-        require_rank(name, rows, "tokens", "heads", "head size")
+    require_rank("q", q, "tokens", "heads", "head size")
     tokens, heads, _ = q.shape
     row_max = q.new_empty((heads, tokens), dtype=torch.float32)
-    return q.new_empty((tokens, heads, v.shape[2])), row_max, torch.empty_like(row_max)
+    return q.new_empty((tokens, heads, v.shape[-1])), row_max, torch.empty_like(row_max)
+
+
+@torch.library.register_fake("fm_attn::rotate")
+def _(q: Tensor, *options: object, **named_options: object) -> Tensor:
+    _require_one_device(q, *options, *named_options.values())
+    require_rank("q", q, "B", "H", "T", "D")
+    return _empty_rows(q, q.shape[3])
 
 
 def _gradients(

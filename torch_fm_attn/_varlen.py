@@ -11,9 +11,11 @@ from ._arguments import (
     operands,
     optional_length,
     optional_number,
+    optional_tensor,
+    paged_operands,
     require_tensors,
 )
-from ._attention import run_op
+from ._attention import NO_DROPOUT, run_op
 
 
 def varlen_attention(
@@ -21,7 +23,7 @@ def varlen_attention(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
     *,
@@ -32,6 +34,7 @@ def varlen_attention(
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     kv_len: int | Tensor | None = None,
+    block_table: Tensor | None = None,
     dropout_p: float = 0,
     return_lse: bool = False,
 ) -> Any:
@@ -45,13 +48,16 @@ def varlen_attention(
             q's device, which are never read back from a GPU. The first query sequence starts at 0.
         max_seqlen_q, max_seqlen_k: Bounds on a sequence's queries and keys.
         kv_len: How many of each sequence's keys count, if not all.
+        block_table: With it, k and v are page pools, `kv_len` gives the lengths, and `cu_seqlens_k` is None.
     """
-    require_tensors(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    require_tensors(cu_seqlens_q=cu_seqlens_q)
+    rows = operands(q, k, v) if block_table is None else paged_operands(q, k, v)
     arguments = (
-        *(*operands(q, k, v), cu_seqlens_q, cu_seqlens_k),
+        *(*rows, cu_seqlens_q, optional_tensor("cu_seqlens_k", cu_seqlens_k)),
         *(integer("max_seqlen_q", max_seqlen_q), integer("max_seqlen_k", max_seqlen_k)),
         *(flag("causal", causal), optional_number("scale", scale), *optional_length("kv_len", kv_len)),
         *bias_arguments(window_size, softcap, sinks, alibi_slopes),
-        *dropout_arguments(dropout_p, q),
+        *(dropout_arguments(dropout_p, q) or NO_DROPOUT),
+        optional_tensor("block_table", block_table),
     )
     return run_op(torch.ops.fm_attn.varlen_attention.default, arguments, return_lse)
