@@ -131,6 +131,24 @@ def test_scores_far_from_zero(any_split, dtype, sign, softcap):
     check_gradients(any_split, *inputs, causal=True, softcap=softcap, sinks=uniform(3) + sign * 12800)
 
 
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 3e4), (torch.float16, 1e4)])
+def test_each_rows_probabilities_still_add_up_to_one_at_scores_of_1e9(device, dtype, size, tokens):
+    """The bound allows any gradient there. The gradient of v holds the probabilities."""
+    q, k, v = make_inputs((3, 1, 64), tokens, 50)
+    q, k, v = (rows.to(dtype).to(device) for rows in (size * q, size * k, v))
+    fa.attention(q, k, v.requires_grad_()).sum().backward()
+    assert (v.grad.cpu().float().sum(dim=2) == 3 * tokens).all()
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_fetching_a_step_ahead(gpu, splits):
+    """NVIDIA's profile does, and a tuned one may."""
+    q, k, v = make_inputs((3, 1, 64), 90, 260, batch=1, dtype=torch.float16, peaked=True)
+    with tuned(buffers=4, keys=16, splits=splits):
+        check_gradients(gpu, q, k, v, causal=True, mask=torch.arange(260) % 100 < 40)
+
+
 @pytest.mark.parametrize("size", [1e-5, 2.0**14], ids=["tiny", "loss-scaled"])
 @pytest.mark.parametrize("peaked", [False, True])
 def test_float16_keeps_upstream_gradients_of_any_size(any_split, size, peaked):

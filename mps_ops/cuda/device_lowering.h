@@ -81,8 +81,10 @@ FM_FUNC void mma(float2& upper, float2& lower, uint4 left, uint right0, uint rig
       low[nth] = tf32_low(left[nth]);
     }
     float2 top(0.0f), bottom(0.0f);
-    FM_MMA("m16n8k8", "tf32", top, bottom, low, tf32_high(right0), tf32_high(right1));
+    // The queries' low part goes first on either side, so that every kernel gets the same bits for a score.
+    if (!kOwnsKeys) FM_MMA("m16n8k8", "tf32", top, bottom, low, tf32_high(right0), tf32_high(right1));
     FM_MMA("m16n8k8", "tf32", top, bottom, high, tf32_low(right0), tf32_low(right1));
+    if (kOwnsKeys) FM_MMA("m16n8k8", "tf32", top, bottom, low, tf32_high(right0), tf32_high(right1));
     FM_MMA("m16n8k8", "tf32", top, bottom, high, tf32_high(right0), tf32_high(right1));
     upper += top;
     lower += bottom;

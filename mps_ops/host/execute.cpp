@@ -4,8 +4,10 @@
 
 #include "cpu/cpu.h"
 #include "host/gpu.h"
+#include "host/ops.h"
 #include "host/probe.h"
 #include "host/problem.h"
+#include "host/tiling.h"
 #include "host/tuning.h"
 
 namespace fm {
@@ -69,9 +71,22 @@ class Shares {
   at::Tensor gradient_, written_;
 };
 
-void differentiate_on_gpu(const BackwardCall& call, const Gradients& gradients) {
+// Decode adds up q.k in another order than tiles do. Where scores are huge, that rounding would lose whole
+// probabilities, so its few rows are attended again.
+void redo_decode_on_tiles(BackwardCall& call, const Target& target) {
+  if (choose_kernel(problem_of(call.forward, call.results), target.profile).library.kernel != Kernel::decode) return;
+  const at::Device device = call.grad_out.device();
+  call.results = empty_results(call.forward, device);
+  AttentionProblem problem = problem_of(call.forward, call.results);
+  problem.needs_tiles = true;
+  run_with_scratch(plan_attention(problem, target), operands_of(call.forward, call.results), device);
+  if (!is_readable_in_place(call.results.out)) call.results.out = readable_copy(call.results.out);
+}
+
+void differentiate_on_gpu(BackwardCall& call, const Gradients& gradients) {
   const at::Device device = call.grad_out.device();
   const TunedTarget target(device);
+  redo_decode_on_tiles(call, target.get());
   const auto problem = [&](Kernel kernel) { return problem_of(kernel, call, gradients); };
   const at::Tensor records = at::empty({gradients.row_delta.numel(), kChunkBytes / 4}, gradients.row_delta.options());
   Operands operands = operands_of(call.forward, call.results);

@@ -32,10 +32,11 @@ struct AttentionProblem {
   int live_keys;    // a bound on how many of them lie between a sequence's start and end
   Features features;
   bool is_quantised;
-  int wanted_splits;       // 0 leaves it to the planner
-  bool returns_splits;     // the caller has set `splits` and `split_length`, and wants each split's state
-  bool aligned_output;     // four adjacent output elements can be written as one
-  AttentionParams params;  // the planner sets `row_tiles`, the labels, and `splits` unless the caller has
+  bool needs_tiles = false;  // rules out decode
+  int wanted_splits;         // 0 leaves it to the planner
+  bool returns_splits;       // the caller has set `splits` and `split_length`, and wants each split's state
+  bool aligned_output;       // four adjacent output elements can be written as one
+  AttentionParams params;    // the planner sets `row_tiles`, the labels, and `splits` unless the caller has
 };
 
 struct ReduceProblem {

@@ -21,7 +21,7 @@ const Profile& apple_profile() {
       .threadgroup_bytes = 32 * 1024,
       // Half a second at a quarter of an M1 core's peak. macOS ends command buffers that hold the display up.
       .products_per_core = 2e10,
-      .decode_rows = {8, 8},
+      .decode_rows = {8, 8, 8},
       // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys
       .decode = {
           {2, 256, kAny,           {4, 8, 2, 1, 128, 3.2, 16}},
@@ -53,7 +53,7 @@ const Profile& nvidia_profile() {
       .lowering = Lowering::nvidia,
       .threadgroup_bytes = 99 * 1024,
       .products_per_core = std::numeric_limits<double>::infinity(),
-      .decode_rows = {4, 8},
+      .decode_rows = {4, 8, 4},
       // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys
       .decode = {
           {2, 256,    4,           {4, 8, 4, 4, 128, 2, 64}},

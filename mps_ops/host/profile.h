@@ -36,8 +36,9 @@ struct Profile {
   std::string name;
   Lowering lowering;
   int threadgroup_bytes;
-  double products_per_core;         // multiply-adds in one command buffer
-  std::array<int, 2> decode_rows;   // in 16 and in 32 bits: up to this many rows take decode, and more prefill
+  double products_per_core;  // multiply-adds in one command buffer
+  // Up to this many rows take decode, and more prefill: in 16 bits, in 32, and in 16 on a quantised cache.
+  std::array<int, 3> decode_rows;
   std::vector<TilingRule> decode;   // the first rule that applies is used
   std::vector<TilingRule> prefill;  // where none applies, decode serves any number of rows
   std::vector<TilingRule> backward_dq;

@@ -23,6 +23,10 @@ int next_power_of_two(int value) {
 int query_rows(const AttentionProblem& problem) { return group_size(problem) * std::max(tokens_of(problem), 1); }
 int head_size(const AttentionProblem& problem) { return std::max(problem.key_dim, problem.value_dim); }
 
+int precision_of(const AttentionProblem& problem) {
+  return problem.element == Type::float32 ? 1 : problem.is_quantised ? 2 : 0;
+}
+
 const Tiling* find_tiling(const std::vector<TilingRule>& rules, const AttentionProblem& problem) {
   const auto rule = std::find_if(rules.begin(), rules.end(), [&](const TilingRule& rule) {
     return bytes_of(problem.element) <= rule.element_bytes && head_size(problem) <= rule.head_size &&
@@ -119,8 +123,8 @@ ChosenKernel within_limit(const Library& library, const Tiling& tiling, const Pr
 
 ChosenKernel choose_kernel(const AttentionProblem& problem, const Profile& profile) {
   // Returned splits promise float32 throughout, and matrix tiles may round the weights.
-  const bool wants_tiles =
-      !problem.returns_splits && query_rows(problem) > profile.decode_rows[problem.element == Type::float32];
+  const bool wants_tiles = problem.needs_tiles || (!problem.returns_splits &&
+                                                   query_rows(problem) > profile.decode_rows[precision_of(problem)]);
   const Tiling* const tiles = wants_tiles ? find_tiling(profile.prefill, problem) : nullptr;
   const Tiling* const tiling = tiles ? tiles : find_tiling(profile.decode, problem);
   TORCH_INTERNAL_ASSERT(tiling, "the profile has no tiling for this call");

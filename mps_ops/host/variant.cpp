@@ -68,6 +68,7 @@ std::string source_of(const Library& library) {
   define("KEYS", library.keys);
   define("STEP_KEYS", keys_per_step(library));
   define("BUFFERS", library.buffers);
+  define("OWNS_KEYS", int(library.kernel == Kernel::backward_dkv));
   define("SLABS", library.slabs);
   return source + embedded_source(c10::str("kernels/", name_of(library.kernel), ".metal"));
 }

@@ -55,8 +55,7 @@ FM_FUNC TermTiles differentiate_tile(const thread ScoreTile& scores, const threa
   const thread Work& work = share.work;
   if (share.slots.size() == 0) return;
   const TileLane place = find_tile_lane(share.slots.begin + int(simdgroup) * kSimdgroupRows, lane);
-  const OwnPair own = stage_own_pair(area, share.own(work.key_rows(k)), share.own(work.value_rows(v)),
-                                     share.slots.begin, simdgroup, lane);
+  const OwnPair own = stage_own_pair(area, work.key_rows(k), work.value_rows(v), share.slots.begin, simdgroup, lane);
   PairStream<QueryRows, RecordRows> stream = {area.streamed,
                                               work.query_rows(q),
                                               work.rows_in(grad_out, params.grad_out, value_dim),
@@ -85,6 +84,7 @@ FM_FUNC TermTiles differentiate_tile(const thread ScoreTile& scores, const threa
     value_sum.add(terms.weights, stream.valuelike(first).from_column(share.slab * kValueSlab), lane);
     first = next;
   }
+  await_transfers();  // there may have been no step
 
   FM_EACH (block, kRowBlocks) {
     const int slot = place.row(block);

@@ -67,6 +67,7 @@ FM_FUNC ScoreTile differentiate_tile(const thread ScoreTile& scores, const threa
     sum.add(differentiate_tile(scores, biased, grad_weights, own_records, grad_logits, work, first, place), keys, lane);
     first = next;
   }
+  await_transfers();  // there may have been no step
 
   FM_EACH (block, kRowBlocks) {
     const int row = place.row(block);

@@ -37,12 +37,6 @@ struct KeyWork {
     return Labels{work.labels.words + int(uint(first) / uint(kStepRows)) * work.params->labels.token,
                   work.labels.pairs};
   }
-
-  // A tile starts on a slot, which need not hold a key.
-  FM_FUNC CacheRows own(CacheRows rows) const {
-    rows.may_start_early = true;
-    return rows;
-  }
 };
 
 FM_FUNC Span rows_of(Span tokens, Span sequence) {

@@ -65,11 +65,12 @@ struct CacheRows {
   int dim;
   int rotation;  // these two describe a ring
   int slots;
-  bool may_start_early;  // a tile, before the first key
 
   // Of key `first + ahead`.
   FM_FUNC CacheSource at(int first, int ahead, int chunk) const {
-    const bool has_key = (!may_start_early || ahead >= keys.begin - first) && ahead < keys.end - first;
+    // Only a tile that lies on a grid of its own, a mask's or backward_dkv's, starts before the first key.
+    const bool has_begun = (mask_storage == kAbsent && !kOwnsKeys) || ahead >= keys.begin - first;
+    const bool has_key = has_begun && ahead < keys.end - first;
     const bool present = has_key && chunk * kChunkElements < dim;
     const Slot slot = slot_of(first, ahead, has_key);
 #if FM_QUANTISED

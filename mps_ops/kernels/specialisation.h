@@ -20,6 +20,9 @@ FM_CONST int kSimdgroupRows = FM_SIMDGROUP_ROWS;
 FM_CONST int kKeyWidth = FM_KEY_WIDTH;
 FM_CONST int kValueWidth = FM_VALUE_WIDTH;
 
+// In backward_dkv, the keys and the query rows swap roles.
+FM_CONST bool kOwnsKeys = FM_OWNS_KEYS != 0;
+
 // A partial result is one split's state, for reduce to merge, or its share of a gradient.
 FM_CONST bool kPartial = FM_PARTIAL != 0;
 #if FM_PARTIAL

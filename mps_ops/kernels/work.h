@@ -120,8 +120,7 @@ struct Work {
   }
 
   FM_FUNC CacheRows cache_rows(Plane<StoredChunk> chunks, Plane<uchar> exponents, int dim) const {
-    return CacheRows{chunks, exponents,           pages(),           keys,
-                     dim,    visibility.rotation, params->key_limit, mask_storage != kAbsent};
+    return CacheRows{chunks, exponents, pages(), keys, dim, visibility.rotation, params->key_limit};
   }
 
   FM_FUNC Pages pages() const { return pages_of(params->paging, options.block_table, sequence); }
