@@ -131,15 +131,16 @@ def test_scores_far_from_zero(any_split, dtype, sign, softcap):
     check_gradients(any_split, *inputs, causal=True, softcap=softcap, sinks=uniform(3) + sign * 12800)
 
 
-@pytest.mark.parametrize("size", [1e-5, 2.0**14], ids=["tiny", "loss-scaled"])
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [(1e-5, {}), (2.0**14, {"scale": 2.0**-13, "window_size": (1, 0)})],
+    ids=["tiny", "loss-scaled"],
+)
 @pytest.mark.parametrize("peaked", [False, True])
-def test_float16_keeps_upstream_gradients_of_any_size(any_split, size, peaked):
-    """The scores' gradients lie below or above float16's range, though the results lie within it."""
+def test_float16_keeps_upstream_gradients_of_any_size(any_split, size, options, peaked):
+    """The scores' gradients lie below float16's normal range, or above it while the results still fit."""
     q, k, v = make_inputs((1, 1, 64), 9, 150, dtype=torch.float16, peaked=peaked)
-    scale, gain = (1 / 8, 16) if size < 1 else (1 / 8192, 64)
-    grad_out = (uniform(2, 1, 9, 64) * size).half()
-    q = q if size < 1 else q * 4
-    check_gradients(any_split, q, k, v * gain, (grad_out, None), scale=scale, window_size=(149 if size < 1 else 1, 0))
+    check_gradients(any_split, q, k, 16 * v, ((uniform(2, 1, 9, 64) * size).half(), None), **options)
 
 
 @pytest.mark.parametrize(("batch", "tokens", "shape"), [(2, 1100, (1100, 2048)), (3, 400, (3, 1, 1, 2048))])
