@@ -39,6 +39,7 @@ endif
 test-long: .venv/test-installed
 	$(PYTHON_RUN) python $(PYTEST) -m long
 	$(PYTHON_RUN) python tests/draws.py --device cpu --draws 5000 --processes 2
+	$(PYTHON_RUN) python tests/draws.py --device cpu --draws 2000 --processes 2 --gradients
 	$(PYTHON_RUN) python tests/architectures.py
 
 # Compiles and links for macOS. `make apple-link THOROUGH=1` tries every compiler with every PyTorch, and optimises.

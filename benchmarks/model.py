@@ -12,7 +12,7 @@ import transformers
 from torch_fm_attn import hf
 from torch_fm_attn._timing import best_device, device_name, is_simulated, seconds
 
-from .memory import peak_bytes
+from .limits import peak_bytes
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HALF_OF_LLAMA_8B = {

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_fm_attn._workload import Workload
+
 Rule = Callable[[Tensor, Tensor, Tensor], Tensor]  # of batch rows, query positions and keys
 
 
@@ -26,6 +28,19 @@ class Pattern:
             return None
         index = torch.arange(tokens, device=device)
         return self.is_visible(torch.arange(batch, device=device).view(-1, 1, 1, 1), index[:, None], index)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patterned(Workload):
+    pattern: Pattern
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} {self.pattern.name}"
+
+    def options(self, device: str) -> dict[str, Any]:
+        if self.pattern.options:
+            return {"causal": True, **self.pattern.options}
+        return {"mask": self.pattern.dense_mask(self.batch, self.tokens, device)}
 
 
 def window(size: int, *, as_mask: bool = False) -> Pattern:

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from .patterns import Pattern
-from .workload import Attend, Inputs, Workload, with_backward
+from torch_fm_attn._workload import Attend, Inputs, Results, Workload, plain_sdpa, with_backward
 
+from .patterns import Pattern, Patterned
+
+DEFAULT = "SDPA"  # with grouped heads, and the back end that PyTorch picks
 FLEX = "Flex"
 DETERMINISTIC = "deterministic flash"
 
@@ -26,12 +27,9 @@ _CUDA_BACK_ENDS = {
 }
 
 
-def _sdpa(back_end: SDPBackend | None, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    if back_end is not None:
-        with sdpa_kernel(back_end):
-            return _sdpa(None, mask, q, k, v)
-    causal = mask is None and q.shape[2] == k.shape[2]
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=k.shape[1] != q.shape[1])
+def _on_back_end(back_end: SDPBackend, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    with sdpa_kernel(back_end):
+        return plain_sdpa(q, k, v, mask)
 
 
 def _flex(workload: Workload, pattern: Pattern, device: str) -> Attend:
@@ -49,7 +47,7 @@ def _flex(workload: Workload, pattern: Pattern, device: str) -> Attend:
     return partial(compiled, score_mod=capped if cap else None, block_mask=blocks, enable_gqa=True)
 
 
-def _deterministic(attend: Attend, *inputs: Tensor) -> Tensor:
+def _deterministic(attend: Attend, *inputs: Tensor) -> Results:
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]  # it would cost stock time
     torch.use_deterministic_algorithms(True)
     try:
@@ -68,10 +66,12 @@ def _supports(attend: Attend, inputs: Inputs) -> bool:
     return True
 
 
-def peers(workload: Workload, device: str, grouped: list[Inputs]) -> Iterator[tuple[str, Attend, list[Inputs]]]:
+def peers(
+    workload: Workload, device: str, grouped: list[Inputs], wants_flex: bool
+) -> Iterator[tuple[str, Attend, list[Inputs]]]:
     """Each back end that takes the workload, with grouped heads and with heads repeated beforehand."""
-    pattern = workload.pattern
-    if pattern and device == "cuda":
+    pattern = workload.pattern if isinstance(workload, Patterned) else None
+    if pattern and device == "cuda" and wants_flex:
         yield FLEX, _flex(workload, pattern, device), grouped
     if pattern and "softcap" in pattern.options:
         return
@@ -80,21 +80,26 @@ def peers(workload: Workload, device: str, grouped: list[Inputs]) -> Iterator[tu
     masks = [pattern.dense_mask(workload.batch, tokens, device) if pattern else None]
     if 1 < tokens < keys:
         masks = [
-            causal_lower_right(tokens, keys),
             torch.ones(tokens, keys, dtype=torch.bool, device=device).tril(keys - tokens),
+            causal_lower_right(tokens, keys),
         ]
     group = workload.heads[0] // workload.heads[1]
-    repeated = [
+    repeated: list[Inputs] = [
         (q, k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1))
         for q, k, v in grouped[: max(len(grouped) // group, min(len(grouped), 2))]
     ]
-    for name, back_end in (_CUDA_BACK_ENDS if device == "cuda" else {"SDPA": None}).items():
-        if name == "math" and workload.tokens > 1:
+    for name, back_end in {DEFAULT: None, **(_CUDA_BACK_ENDS if device == "cuda" else {})}.items():
+        if name == "math" and tokens > 1:
             continue  # it builds the whole score matrix
         for mask, input_sets in itertools.product(masks, (grouped, repeated)):
-            stock: Attend = partial(_sdpa, back_end, mask)
+            is_as_users_call_it = mask is masks[0] and input_sets is grouped
+            if name == DEFAULT and device == "cuda" and not is_as_users_call_it:
+                continue  # the named back ends cover these
+            stock: Attend = (
+                partial(_on_back_end, back_end, mask) if back_end is not None else partial(plain_sdpa, mask=mask)
+            )
             stock = with_backward(stock) if workload.trains else stock
             if _supports(stock, input_sets[0]):
-                yield name, stock, input_sets
+                yield (name if back_end is not None or is_as_users_call_it else f"{name}, prepared"), stock, input_sets
                 if workload.trains and name == "flash":
                     yield DETERMINISTIC, partial(_deterministic, stock), input_sets

@@ -1,6 +1,6 @@
 """Flash attention for PyTorch on Apple GPUs. It also runs on NVIDIA GPUs and on the CPU."""
 
-from . import _rules, ops, reference  # noqa: F401
+from . import _profile, _rules, ops, reference  # noqa: F401
 from ._activate import activate, deactivate
 from ._attention import attention
 from ._cache import KVCache
@@ -23,3 +23,5 @@ __all__ = [
     "scaled_dot_product_attention",
     "varlen_attention",
 ]
+
+_profile.load_saved()

@@ -1,29 +1,49 @@
-"""The command line: `python -m torch_fm_attn check`."""
+"""The command line: `python -m torch_fm_attn check` and `python -m torch_fm_attn tune`."""
 
 import argparse
 import dataclasses
 import json
+import os
 import sys
 
 import torch
 
 from ._check import check
-from ._timing import best_device
+from ._profile import DEVICES, path_for, save
+from ._timing import best_device, is_simulated
+from ._tune import report, tune
+
+
+def _check(options: argparse.Namespace) -> None:
+    outcome = check(options.device)
+    print(json.dumps(dataclasses.asdict(outcome), indent=2) if options.json else outcome)
+    sys.exit(0 if outcome.passed else 1)
+
+
+def _tune(options: argparse.Namespace) -> None:
+    if is_simulated(options.device):
+        sys.exit("the mps device is simulated here, so its times would mean nothing")
+    folder = path_for(options.device).parent
+    if not os.access(next(filter(os.path.exists, (folder, *folder.parents))), os.W_OK):
+        sys.exit(f"a profile cannot be saved in {folder}: set FM_ATTN_PROFILES to a folder that you can write to")
+    profile, gains = tune(options.device)
+    print(report(profile, gains))
+    print(f"\nSaved as {save(options.device, profile)}. Delete that file to return to the defaults.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m torch_fm_attn")
     commands = parser.add_subparsers(dest="command", required=True)
-    command = commands.add_parser("check", help="run every kernel family against float64, and print a report")
-    command.add_argument("--device", choices=["mps", "cuda", "cpu"], default=best_device())
-    command.add_argument("--json", action="store_true", help="print the report as JSON")
+    checking = commands.add_parser("check", help="run every kernel family against float64, and print a report")
+    checking.add_argument("--json", action="store_true", help="print the report as JSON")
+    tuning = commands.add_parser("tune", help="time tiles and thresholds on this machine, and save the best")
+    for command, run in ((checking, _check), (tuning, _tune)):
+        command.add_argument("--device", choices=DEVICES, default=best_device())
+        command.set_defaults(run=run)
     options = parser.parse_args()
     if not torch.get_device_module(options.device).is_available():
-        command.error(f"PyTorch finds no {options.device} device on this machine")
-
-    report = check(options.device)
-    print(json.dumps(dataclasses.asdict(report), indent=2) if options.json else report)
-    sys.exit(0 if report.passed else 1)
+        parser.error(f"PyTorch finds no {options.device} device on this machine")
+    options.run(options)
 
 
 if __name__ == "__main__":

@@ -10,10 +10,13 @@ from torch.autograd import forward_ad
 
 from ._arguments import DTYPES, MAX_GRADIENT_HEAD_SIZE, MAX_HEAD_SIZE, MAX_TOKENS
 from ._attention import needs_gradient
+from ._profile import in_use
 
 _OWN_TENSOR_TYPES = {"Tensor", "Parameter", "FakeTensor", "FunctionalTensor"}  # the last two are the compiler's
 _STOCK_DECODE_TOKENS = 8  # up to this many, stock's Metal kernels use no matrices
 _STOCK_MATRIX_HEAD_SIZES = (64, 96, 128, 256)
+_CUDNN_TOKENS = 512
+_CUDNN_HEAD_SIZE = 256
 
 
 def why_unsupported(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
@@ -39,27 +42,33 @@ def why_unsupported(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str
 
 
 def why_slower(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float) -> str | None:
-    """Only Metal 4's tensor operations reach the matrix units of an M5, at about four times our tiles' rate.
-
-    Training stays here, where its memory is linear in the length.
-    """
-    if (
-        not q.is_mps
-        or torch.compiler.is_exporting()
-        or q.dtype == torch.float32
-        or mask is not None
-        or dropout_p != 0
-        or needs_gradient((q, k, v))
-        or not _stock_has_matrix_units()
-    ):
+    """Only for plain calls: with a mask or dropout, stock's fastest kernels do not apply or do not skip."""
+    if mask is not None or dropout_p != 0 or q.dim() < 2 or q.shape[-1] != v.shape[-1] or torch.compiler.is_exporting():
         return None
-    is_plain_prefill = (
-        q.dim() >= 2
-        and q.shape[-2] > _STOCK_DECODE_TOKENS
-        and q.shape[-1] == v.shape[-1]
-        and q.shape[-1] in _STOCK_MATRIX_HEAD_SIZES
-    )
-    return "stock runs plain 16-bit prefill on this GPU's matrix units" if is_plain_prefill else None
+    tokens, dim = q.shape[-2:]
+    trains = needs_gradient((q, k, v))
+    if profile := in_use(q.device):
+        dtype = str(q.dtype).removeprefix("torch.")
+        alike = [
+            win for win in profile.stock_wins if (win.dtype, win.trains) == (dtype, trains) and dim <= win.head_size
+        ]
+        least = min(alike, key=lambda win: win.head_size).from_tokens if alike else None
+        return "the tuned profile says that it is faster" if least and tokens >= least else None
+    if q.dtype == torch.float32:
+        return None
+    if q.is_cuda and tokens >= _CUDNN_TOKENS and dim <= _CUDNN_HEAD_SIZE and dim % 8 == 0:
+        return "its kernels for NVIDIA's newer tensor cores are faster"
+    # Only Metal 4's tensor operations reach an M5's matrix units, at about four times our tiles' rate. Training stays
+    # here, where its memory is linear in the length.
+    if (
+        q.is_mps
+        and not trains
+        and _stock_has_matrix_units()
+        and tokens > _STOCK_DECODE_TOKENS
+        and dim in _STOCK_MATRIX_HEAD_SIZES
+    ):
+        return "stock runs plain 16-bit prefill on this GPU's matrix units"
+    return None
 
 
 @functools.cache

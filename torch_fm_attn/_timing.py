@@ -1,16 +1,17 @@
 """The devices, and how a call is timed on each."""
 
+import contextlib
 import os
 import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
 Call = Callable[[], object]
 
-_ROUNDS = 9
 _SHORTEST_ROUND = 0.005  # seconds
 
 
@@ -31,15 +32,13 @@ def device_name(device: str) -> str:
     return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
 
 
-def _as_one_call(device: str, calls: Sequence[Call]) -> Call:
-    """On CUDA it is the replay of a graph, which leaves out the host's time."""
-
+def _as_one_call(calls: Sequence[Call], as_graph: bool) -> Call:
     def run_all() -> None:
         for call in calls:
             call()
 
     run_all()
-    if device != "cuda":
+    if not as_graph:
         return run_all
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -57,9 +56,27 @@ def seconds(device: str, call: Call, repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def microseconds(device: str, sides: Mapping[str, Sequence[Call]]) -> dict[str, float]:
-    """The median time of one of each side's calls. The sides take turns, so a drifting clock affects all alike."""
-    runs = {name: _as_one_call(device, calls) for name, calls in sides.items()}
-    repeats = {name: int(_SHORTEST_ROUND / seconds(device, run, 2)) + 1 for name, run in runs.items()}
-    rounds = [{name: seconds(device, run, repeats[name]) for name, run in runs.items()} for _ in range(_ROUNDS)]
-    return {name: 1e6 * statistics.median(times[name] for times in rounds) / len(sides[name]) for name in sides}
+def microseconds(
+    device: str,
+    sides: Mapping[str, Sequence[Call]],
+    *,
+    rounds: int = 9,
+    contexts: Mapping[str, Callable[[], Any]] | None = None,
+    eager: bool = False,
+) -> dict[str, float]:
+    """The median time of one of each side's calls. The sides take turns, so a drifting clock affects all alike.
+
+    On CUDA the calls are replayed from a graph, which leaves out the host's time, unless `eager`. A side that has an
+    entry in `contexts` runs within what that makes.
+    """
+    runs: dict[str, Call] = {}
+
+    def time_of(name: str, repeats: int) -> float:
+        with (contexts or {}).get(name, contextlib.nullcontext)():
+            if name not in runs:
+                runs[name] = _as_one_call(sides[name], device == "cuda" and not eager)
+            return seconds(device, runs[name], repeats)
+
+    repeats = {name: int(_SHORTEST_ROUND / time_of(name, 2)) + 1 for name in sides}
+    timings = [{name: time_of(name, repeats[name]) for name in sides} for _ in range(rounds)]
+    return {name: 1e6 * statistics.median(times[name] for times in timings) / len(sides[name]) for name in sides}

@@ -42,6 +42,7 @@ struct Driver {
   SharedLibrary library{"libcuda.so.1"};
   int (*error_text)(int, const char**) = library["cuGetErrorString"];
   int (*get_device)(int*, int) = library["cuDeviceGet"];
+  int (*get_name)(char*, int, int) = library["cuDeviceGetName"];
   int (*get_attribute)(int*, int, int) = library["cuDeviceGetAttribute"];
   int (*retain_primary_context)(Handle*, int) = library["cuDevicePrimaryCtxRetain"];
   int (*set_context)(Handle) = library["cuCtxSetCurrent"];
@@ -75,6 +76,12 @@ class Card {
                 architecture_ / 10.0, ", but the kernels need ", kOldestArchitecture / 10, ".0 or later");
     cores_ = attribute(kAttributeCores);
     check_driver(driver().retain_primary_context(&context_, device_));
+  }
+
+  std::string name() const {
+    char text[256] = {};
+    check_driver(driver().get_name(text, sizeof text - 1, device_));
+    return text;
   }
 
   int cores() const { return cores_; }
@@ -131,6 +138,7 @@ void enqueue(Handle function, const Launch& launch, const Operands& operands, Ha
 
 class CudaGpu final : public Gpu {
  public:
+  std::string name(at::Device device) override { return card_for(device).name(); }
   Target target(at::Device device) override { return {nvidia_profile(), card_for(device).cores()}; }
 
   void run(const Plan& plan, const Operands& operands, at::Device device) override {

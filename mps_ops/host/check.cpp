@@ -5,7 +5,6 @@
 namespace fm {
 namespace {
 
-constexpr int kMaxHeadSize = 576;
 constexpr int64_t kMaxRows = 1 << 30;  // leaves room to round up to a tile in 32 bits
 
 void check_token_count(Argument argument) {

@@ -22,6 +22,7 @@ class Gpu {
  public:
   virtual ~Gpu() = default;
 
+  virtual std::string name(at::Device device) = 0;
   virtual Target target(at::Device device) = 0;
 
   // Queues the launches on PyTorch's current stream, without waiting. If any fails to compile, none is queued.

@@ -1,5 +1,5 @@
 // The schemas of torch.ops.fm_attn. Exported programs name them, so a released schema only grows, by arguments with
-// defaults at its end. Fake and autograd rules are in torch_fm_attn/_rules.py.
+// defaults at its end. Fake and autograd rules are in torch_fm_attn/_rules.py and _autograd.py.
 #include <torch/library.h>
 
 #include "host/ops.h"

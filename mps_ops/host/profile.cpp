@@ -24,6 +24,9 @@ const Profile& apple_profile() {
       .decode_rows = {8, 8, 8},
       // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys
       .decode = {
+          {2, 256, kAny,           {4, 8, 2, 1, 128, 3.2, 16}, true},
+          {2,  64, kAny,           {4, 8, 2, 1, 128, 3.2, 16}},
+          {2, 128, kAny,           {4, 8, 2, 1, 128, 3.2, 16}},
           {2, 256, kAny,           {4, 8, 2, 1, 128, 3.2, 16}},
           {4, 256, kAny,           {4, 8, 1, 1, 128, 3.2, 16}},
           {2, 512, kAny,           {2, 8, 1, 1, 128, 3.2, 16}},
@@ -56,12 +59,17 @@ const Profile& nvidia_profile() {
       .decode_rows = {4, 8, 4},
       // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys
       .decode = {
+          {2, 256, kAny,           {4, 8, 4, 4, 128, 2, 64}, true},
           {2, 256,    4,           {4, 8, 4, 4, 128, 2, 64}},
+          {2,  64, kAny,           {8, 4, 4, 8, 255, 2, 32}},
           {2, 256, kAny,           {8, 4, 4, 8, 255, 2, 32}},
           {4, 256, kAny,           {8, 8, 4, 8, 255, 1, 32}},
           {4, 576, kAny,           {2, 8, 2, 2, 255, 1, 32}},
       },
       .prefill = {
+          {2, 128,   16,           {16, 4, 64, 2, 168, 3, 64}, true},
+          {2, 256,   16,           {16, 4, 32, 2, 255, 2, 64}, true},
+          {2,  64,   16,           {16, 1, 64, 2, 255, 4, 64}},
           {2, 128,   16,           {16, 1, 64, 2, 255, 4, 64}},
           {2, 256,   16,           {16, 1, 32, 2, 255, 2, 32}},
           {2, 256,   64,           {16, 4, 64, 2, 255, 2, 128}},

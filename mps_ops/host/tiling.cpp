@@ -139,6 +139,48 @@ ChosenKernel choose_tiles(Kernel kernel, const AttentionProblem& problem, const 
   return within_limit(gradient_library(kernel, problem, *tiling, profile.lowering), *tiling, profile);
 }
 
+void check_rule(Kernel kernel, const TilingRule& rule, const Profile& profile) {
+  const Tiling& tiling = rule.tiling;
+  const auto require = [&](bool holds, const char* what) {
+    TORCH_CHECK_VALUE(holds, "a rule of ", name_of(kernel), " has a value out of range in ", what);
+  };
+  const auto is_power = [](int value, int low, int high) {
+    return low <= value && value <= high && value == next_power_of_two(value);
+  };
+  const bool is_decode = kernel == Kernel::decode, is_apple = profile.lowering == Lowering::apple;
+  const int least_side = is_decode ? 1 : is_apple ? kBlock : kWidthStep;
+  const bool is_prefill = kernel == Kernel::prefill;
+  require((rule.element_bytes == 2 || rule.element_bytes == 4) && 0 < rule.head_size &&
+              rule.head_size <= kMaxHeadSize && rule.rows > 0,
+          "its bounds");
+  require(is_power(tiling.simdgroup_rows, least_side, is_decode ? kMaxDecodeRows : 32), "simdgroup_rows");
+  // Decode's rows must find SIMD-groups even where a team has only four lanes.
+  require(
+      is_power(tiling.simdgroups,
+               is_decode ? ceil_div(std::min(rule.rows, kMaxDecodeRows), std::min(tiling.simdgroup_rows, 4)) : 1, 8),
+      "simdgroups");
+  require(is_power(tiling.keys, least_side, is_decode ? 16 : 128), "keys");
+  require(is_power(tiling.buffers, is_prefill && !is_apple ? 2 : 1,
+                   is_decode    ? kMaxDecodeRows
+                   : is_prefill ? 2
+                                : 4),
+          "buffers");
+  require(32 <= tiling.registers && tiling.registers <= 255, "registers");
+  require(
+      0 < tiling.threadgroups_per_core && tiling.threadgroups_per_core <= 64 && tiling.min_split_keys >= kSplitGranule,
+      "its split target");
+
+  const AttentionProblem widest{.element = rule.element_bytes == 2 ? Type::float16 : Type::float32,
+                                .kv_heads = 1,
+                                .key_dim = rule.head_size,
+                                .value_dim = rule.head_size,
+                                .params = {.heads = rule.rows, .tokens = 1}};
+  const Library library = is_decode    ? decode_library(widest, tiling)
+                          : is_prefill ? prefill_library(widest, tiling, profile.lowering)
+                                       : gradient_library(kernel, widest, tiling, profile.lowering);
+  require(library.threadgroup_bytes <= profile.threadgroup_bytes, "its threadgroup memory");
+}
+
 // It stages nothing, so one library serves every head size.
 Library backward_rows_library(const AttentionProblem& problem) {
   return {.kernel = Kernel::backward_rows,

@@ -25,6 +25,9 @@ ChosenKernel choose_kernel(const AttentionProblem& problem, const Profile& profi
 // Of backward_dq or backward_dkv.
 ChosenKernel choose_tiles(Kernel kernel, const AttentionProblem& problem, const Profile& profile);
 
+// Raises ValueError unless the kernel can follow the rule for every call within its bounds.
+void check_rule(Kernel kernel, const TilingRule& rule, const Profile& profile);
+
 Library backward_rows_library(const AttentionProblem& problem);
 Library label_library(Type element, int keys);
 Library reduce_library(Type element, int splits);

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "host/gpu.h"
+#include "host/saved_profile.h"
 
 namespace fm {
 namespace {
@@ -85,7 +86,8 @@ TunedTarget::TunedTarget(c10::Device device) {
     cores_ = *current->cores;
   } else {
     const Target own = gpu_for(device).target(device);
-    profile_ = current->profile ? current->profile : &own.profile;
+    saved_ = current->profile ? nullptr : saved_profile_for(device);
+    profile_ = current->profile ? current->profile : saved_ ? saved_.get() : &own.profile;
     cores_ = current->cores.value_or(own.cores);
     TORCH_CHECK_VALUE(profile_->lowering == Lowering::apple || device.is_cuda(), "fm_attn: the ", profile_->name,
                       " profile cannot run on ", device);

@@ -4,6 +4,7 @@
 #include <c10/core/Device.h>
 
 #include <map>
+#include <memory>
 
 #include "host/profile.h"
 
@@ -13,7 +14,8 @@ namespace fm {
 // "decode_rows", "products_per_core", or a field of every Tiling. Each call replaces the last one.
 void set_tuning(const std::string& profile, const std::map<std::string, double>& settings);
 
-// A profile with the tuning applied. The meta device stands for the GPU that the tuning describes.
+// The device's saved profile or else its own, with the tuning applied.
+// The meta device stands for the GPU that the tuning describes.
 class TunedTarget {
  public:
   explicit TunedTarget(c10::Device device);
@@ -22,6 +24,7 @@ class TunedTarget {
 
  private:
   const Profile* profile_ = nullptr;
+  std::shared_ptr<const Profile> saved_;
   std::optional<Profile> changed_;
   int cores_ = 0;
 };

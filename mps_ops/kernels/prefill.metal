@@ -23,6 +23,9 @@ static_assert(!(kSharedBuffer && Transfer::kWritesAtStart), "this lowering would
   const uint thread_index = simdgroup * uint(kSimdWidth) + lane;
   const int first_row = int(simdgroup) * kSimdgroupRows;
   const TileLane place = find_tile_lane(work.rows.begin + first_row, lane);
+  // A SIMD-group with no row only helps to stage. That is worth a test where rows are few, which is where keys are
+  // split.
+  const bool has_rows = !kPartial || work.rows.begin + first_row < work.rows.end;
   const CacheRows key_rows = work.key_rows(k);
   const CacheRows value_rows = work.value_rows(v);
 
@@ -40,14 +43,19 @@ static_assert(!(kSharedBuffer && Transfer::kWritesAtStart), "this lowering would
     const int next = work.step_after(first);
     const StagedKeys keys = key_stage.receive();
     value_stage.request(value_rows, first);
-    ScoreTile scores = score(queries, keys, work, lane);
-    apply_rules(scores, work, first, place);
+    ScoreTile scores;
+    if (has_rows) {
+      scores = score(queries, keys, work, lane);
+      apply_rules(scores, work, first, place);
+    }
 
     const StagedValues values = value_stage.receive();
     if (next < work.keys.end) key_stage.request(key_rows, next);
-    Weights weights = softmax.fold(scores);
-    if (has_dropout != 0) apply<DropWeights>(weights.of_keys, work, first, place);
-    accumulate(softmax.output, weights, values, lane);
+    if (has_rows) {
+      Weights weights = softmax.fold(scores);
+      if (has_dropout != 0) apply<DropWeights>(weights.of_keys, work, first, place);
+      accumulate(softmax.output, weights, values, lane);
+    }
     first = next;
   }
 

@@ -6,6 +6,7 @@
 namespace fm {
 
 FM_CONST int kMaxTokens = 1 << 24;
+FM_CONST int kMaxHeadSize = 576;
 
 FM_CONST int kMaxRingPosition = 0x7fffffff;
 

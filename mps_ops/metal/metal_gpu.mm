@@ -63,6 +63,8 @@ void encode(at::mps::MPSStream* stream, const Dispatch& dispatch) {
 
 class MetalGpu final : public Gpu {
  public:
+  std::string name(at::Device) override { return at::mps::MPSDevice::getInstance()->getName(); }
+
   Target target(at::Device) override {
     static const int cores = int(at::mps::MPSDevice::getInstance()->getCoreCount());
     return {apple_profile(), cores > 0 ? cores : kCoresOfSmallestGpu};

@@ -32,9 +32,25 @@ commits: calls of MPSStream::synchronize(SyncType::COMMIT) so far. Each ends the
 """
 
 
-def counters() -> Counters:
+Work = namedtuple("Work", "key_bytes barriers")
+Work.__doc__ = """What kernels have done in this process, up to the last wait.
+
+key_bytes: read from a buffer argument named k, each byte counted once for each threadgroup that read it.
+barriers: passed, each counted once for its threadgroup.
+"""
+
+
+def _read(record, symbol):
     import ctypes
 
     from . import stand_in
 
-    return Counters(*(ctypes.c_int64 * len(Counters._fields)).in_dll(stand_in.library(), "simulator_counters"))
+    return record(*(ctypes.c_int64 * len(record._fields)).in_dll(stand_in.library(), symbol))
+
+
+def counters() -> Counters:
+    return _read(Counters, "simulator_counters")
+
+
+def work() -> Work:
+    return _read(Work, "simulator_work")

@@ -27,7 +27,9 @@ void MemoryChecker::start_dispatch(const Launch& launch) {
     regions_.push_back({{variable.address, variable.bytes}, nullptr});
   }
   for (const BufferArgument* argument = kernel.arguments; argument->name; ++argument) {
-    regions_.push_back({{launch.buffers[argument->index], launch.buffer_bytes[argument->index]}, argument});
+    regions_.push_back({{launch.buffers[argument->index], launch.buffer_bytes[argument->index]},
+                        argument,
+                        argument->name == std::string("k")});
   }
   for (Region& region : regions_) {
     region.may_change = std::ranges::any_of(regions_, [&](const Region& other) {
@@ -47,6 +49,9 @@ void MemoryChecker::check(const Access& access, Extent threadgroup, AddressRange
   if (access.address & (access.alignment - 1)) {
     fault("misaligned access", whereabouts(), access, ", in ", region ? describe(region->argument) : "a variable",
           ", at an address that is no multiple of ", access.alignment);
+  }
+  if (region && region->holds_keys && keys_fetched.insert(access.address).second) {
+    simulator_work.key_bytes += access.bytes;
   }
   if (region && !region->argument) {
     threadgroup_history.record(access);

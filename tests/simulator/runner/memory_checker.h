@@ -1,5 +1,6 @@
 #pragma once
 
+#include <unordered_set>
 #include <vector>
 
 #include "runner/device_history.h"
@@ -15,12 +16,14 @@ class MemoryChecker {
   void check(const Access& access, Extent threadgroup, AddressRange stack);
 
   ThreadgroupHistory threadgroup_history;
+  std::unordered_set<std::uintptr_t> keys_fetched;  // by the running threadgroup
 
  private:
   struct Region {
     AddressRange range;
     const BufferArgument* argument;  // null for a threadgroup variable
-    bool may_change = false;         // through this argument, or through another that overlaps it
+    bool holds_keys = false;
+    bool may_change = false;  // through this argument, or through another that overlaps it
   };
 
   const Region* region_of(const Access& access) const;

@@ -205,8 +205,10 @@ void run_threadgroup(const Launch& launch, Extent group, std::span<Thread> threa
     if (all_order_threadgroup_memory(threads)) {
       history.pass_threadgroup_barrier();
     }
+    simulator_work.barriers += threads.front().stop == Stop::kThreadgroup;
   } while (threads.front().stop != Stop::kFinished);
   history.finish_threadgroup();
+  schedule.memory.keys_fetched.clear();
 }
 
 // On a fiber, since the initialisers are checked like the rest of the kernel.
@@ -218,6 +220,8 @@ void initialise_constants() {
 }
 
 }  // namespace
+
+Work simulator_work;
 
 std::string whereabouts() {
   return (std::ostringstream() << "kernel '" << schedule.launch->kernel->name << "', threadgroup "

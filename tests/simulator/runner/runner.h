@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <vector>
 
 #include "runner/kernel_abi.h"
@@ -18,6 +19,13 @@ struct Launch {
   Extent threads_per_threadgroup;
   bool other_matrix_layout = false;
 };
+
+// Mirrored by `Work` in __init__.py.
+struct Work {
+  std::int64_t key_bytes;
+  std::int64_t barriers;
+};
+extern "C" Work simulator_work;
 
 // Runs every threadgroup of the launch to its end, one after another. Calls must not overlap.
 void run(const Launch& launch);

@@ -1,0 +1,89 @@
+"""The workloads that are timed against a peer on each device, and their targets."""
+
+from dataclasses import dataclass
+
+import torch
+
+from torch_fm_attn._workload import Workload
+
+from . import patterns
+from .peers import DETERMINISTIC, FLEX
+
+SHAPES = ((16, 2, 256), (32, 8, 128), (64, 8, 64))
+USUAL = SHAPES[1]
+FASTEST = "the fastest SDPA"
+BANDWIDTH = "copy bandwidth"
+DENSE = "our dense 16-bit decode"
+
+HALF, BFLOAT, SINGLE = torch.float16, torch.bfloat16, torch.float32
+
+
+@dataclass(frozen=True)
+class Group:
+    """Workloads with a common peer, and the targets for their ratios' geometric mean and for the least of them."""
+
+    title: str
+    workloads: list[Workload]
+    peer: str = FASTEST
+    mean: float | None = None
+    least: float | None = None
+
+
+def decodes(dtype: torch.dtype, *lengths: int, batch: int = 1) -> list[Workload]:
+    return [Workload(heads, dtype, keys, batch=batch) for heads in SHAPES for keys in lengths]
+
+
+def gpu_decodes(dtype: torch.dtype) -> list[Workload]:
+    return decodes(dtype, 512, 4096, 32768) + decodes(dtype, 4096, batch=16)
+
+
+def prefills(dtype: torch.dtype, tokens: int) -> list[Workload]:
+    return [Workload(heads, dtype, tokens, tokens) for heads in SHAPES]
+
+
+def trainings(dtype: torch.dtype, tokens: int) -> list[Workload]:
+    return [Workload((32, 8, dim), dtype, tokens, tokens, trains=True) for dim in (64, 128)]
+
+
+def patterned(pattern: patterns.Pattern, tokens: int, batch: int = 1, dtype: torch.dtype = HALF) -> list[Workload]:
+    return [patterns.Patterned(USUAL, dtype, tokens, tokens, batch, pattern=pattern)]
+
+
+def groups(device: str) -> list[Group]:
+    several_tokens = [Workload(USUAL, HALF, 32768, tokens) for tokens in (4, 16)]
+    paged_and_ring = [Workload(USUAL, HALF, 32768, storage=storage) for storage in ("paged", "ring")]
+    int8 = [Workload(USUAL, HALF, 8192, batch=16, storage="int8")]
+    if device == "cpu":
+        return [
+            *(Group("Decode", decodes(dtype, 4096, 32768), mean=3.0, least=1.0) for dtype in (SINGLE, BFLOAT)),
+            Group("Short decode", decodes(SINGLE, 128) + decodes(BFLOAT, 128), least=1.0),
+            Group("Causal prefill", prefills(SINGLE, 2048), least=1.0),
+            Group("Causal prefill", prefills(BFLOAT, 2048), least=0.8),
+            Group("Window of 256", patterned(patterns.window(256), 4096, dtype=SINGLE), least=5.0),
+            Group("Forward and backward", trainings(SINGLE, 1024)),
+        ]
+    if device == "mps":  # no target has been set on Apple hardware
+        return [
+            Group("Decode", decodes(HALF, 512, 4096, 32768)),
+            Group("Several new tokens", several_tokens),
+            Group("Causal prefill", prefills(HALF, 2048)),
+            Group("Window of 256", patterned(patterns.window(256), 4096)),
+            Group("Forward and backward", trainings(HALF, 2048)),
+            Group("Paged and ring decode", paged_and_ring, DENSE),
+            Group("int8 decode", int8, DENSE),
+        ]
+    return [
+        *(Group("Decode", gpu_decodes(dtype), mean=1.15, least=0.9) for dtype in (HALF, BFLOAT)),
+        Group("Decode", decodes(SINGLE, 32768), BANDWIDTH, least=0.8),
+        *(Group("Causal prefill", prefills(dtype, 4096), "flash", mean=1.0) for dtype in (HALF, BFLOAT)),
+        Group("Causal prefill", [Workload(USUAL, SINGLE, 4096, 4096)], least=0.8),
+        Group("Several new tokens", several_tokens, least=1.6),
+        Group("Window of 1024", patterned(patterns.window(1024), 16384), least=10.0),
+        Group("Window of 1024", patterned(patterns.window(1024, as_mask=True), 16384), least=8.0),
+        Group("8 documents", patterned(patterns.documents(1024), 8192), least=6.0),
+        Group("Left padding of 0 to 3072", patterned(patterns.left_padding(1024), 4096, batch=4), least=2.5),
+        Group("Softcap", patterned(patterns.softcap(50.0), 4096), FLEX, least=1.0),
+        *(Group("Forward and backward", trainings(dtype, 4096), DETERMINISTIC, least=1.0) for dtype in (HALF, BFLOAT)),
+        Group("Paged and ring decode", paged_and_ring, DENSE, least=0.9),
+        Group("int8 decode", int8, DENSE, least=1.4),
+    ]

@@ -1,0 +1,150 @@
+"""Tuned profiles: their file format, and putting them to use. docs/tuning.md describes both."""
+
+import dataclasses
+import functools
+import json
+import os
+import platform
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import _native  # noqa: F401
+from ._build import cache_directory
+
+FORMAT_VERSION = 1
+KERNELS = ("decode", "prefill", "backward_dq", "backward_dkv")
+DEVICES = ("mps", "cuda", "cpu")
+
+_internal = torch.ops.fm_attn_internal
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A `TilingRule` of mps_ops/host/profile.h. The fields up to `only_quantised` say which calls it is for."""
+
+    kernel: str
+    element_bytes: int
+    head_size: int
+    rows: int
+    only_quantised: bool
+    simdgroup_rows: int
+    simdgroups: int
+    keys: int
+    buffers: int
+    registers: int
+    min_split_keys: int
+    threadgroups_per_core: float
+
+
+@dataclass(frozen=True)
+class StockWin:
+    """Stock SDPA is faster for calls of this kind that have no mask, no dropout and at least `from_tokens` queries."""
+
+    dtype: str
+    head_size: int  # and those below it, down to the next measured one
+    trains: bool
+    from_tokens: int | None  # None if it never is
+
+
+@dataclass(frozen=True)
+class Profile:
+    hardware: str
+    decode_rows: tuple[int, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    stock_wins: tuple[StockWin, ...] = ()
+
+
+_in_use: dict[str, Profile] = {}
+
+
+@functools.cache
+def identity(device: str) -> str:
+    """What a profile must have been made for."""
+    if device == "cpu":
+        return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {os.cpu_count()} cores"
+    name: str = _internal.gpu_identity(torch.empty(0, device=device).device)
+    return name
+
+
+def path_for(device: str) -> Path:
+    return Path(os.environ.get("FM_ATTN_PROFILES") or cache_directory()) / f"profile-{device}.json"
+
+
+def built_in(device: str) -> Profile:
+    if device == "cpu":
+        return Profile(identity(device))
+    decode_rows, table = _internal.built_in_table(torch.device(device))
+    kinds: list[Any] = [field.type for field in dataclasses.fields(Rule)[1:]]
+    rules = (
+        Rule(KERNELS[int(row[0])], *(kind(value) for kind, value in zip(kinds, row[1:], strict=True))) for row in table
+    )
+    return Profile(identity(device), tuple(decode_rows), tuple(rules))
+
+
+def use(device: str, profile: Profile | None) -> None:
+    """None returns to the defaults. A rule that the kernels cannot follow raises ValueError, and changes nothing."""
+    if profile is None:
+        _in_use.pop(device, None)
+        _internal.forget_table(torch.device(device))
+        return
+    if device != "cpu":  # the extension checks a GPU's identity, at its first call
+        table = [
+            [float(KERNELS.index(rule.kernel)), *map(float, dataclasses.astuple(rule)[1:])] for rule in profile.rules
+        ]
+        _internal.use_table(torch.device(device), profile.hardware, str(path_for(device)), profile.decode_rows, table)
+    elif profile.hardware != identity(device):
+        raise ValueError(f"it was made for {profile.hardware}, and this is {identity(device)}")
+    _in_use[device] = profile
+
+
+def in_use(device: torch.device) -> Profile | None:
+    profile = _in_use.get(device.type)
+    return profile if profile and profile.hardware == identity(str(device)) else None
+
+
+def save(device: str, profile: Profile) -> Path:
+    """A reader sees the old file or the new one, never a part."""
+    path = path_for(device)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder) / path.name
+        draft.write_text(json.dumps({"format": FORMAT_VERSION, **dataclasses.asdict(profile)}, indent=1) + "\n")
+        draft.replace(path)
+    return path
+
+
+def _record(kind: Any, given: Any) -> Any:
+    record = kind(**given)
+    for field in dataclasses.fields(kind):
+        value = getattr(record, field.name)
+        if not isinstance(value, int | float if field.type is float else field.type):  # type: ignore[arg-type]
+            raise ValueError(f"{field.name} is {value!r}")
+    return record
+
+
+def parse(content: bytes) -> Profile:
+    fields = json.loads(content)
+    if (version := fields["format"]) != FORMAT_VERSION:
+        raise ValueError(f"its format is {version!r}, and this release reads format {FORMAT_VERSION}")
+    rules = tuple(_record(Rule, rule) for rule in fields["rules"])
+    if unknown := {rule.kernel for rule in rules} - {*KERNELS}:
+        raise ValueError(f"there is no kernel {unknown.pop()!r}")
+    stock_wins = tuple(_record(StockWin, win) for win in fields["stock_wins"])
+    return Profile(str(fields["hardware"]), tuple(map(int, fields["decode_rows"])), rules, stock_wins)
+
+
+def load_saved() -> None:
+    for device in DEVICES:
+        path = path_for(device)
+        try:
+            if os.path.exists(path):
+                use(device, parse(path.read_bytes()))
+        except (OSError, ValueError, TypeError, KeyError, OverflowError, RuntimeError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            remedy = "Run `python -m torch_fm_attn tune` again, or delete the file."
+            warnings.warn(f"torch_fm_attn uses its defaults and not {path}: {cause}. {remedy}", stacklevel=2)

@@ -1,0 +1,115 @@
+"""The tuner's search: times changes to one part of a profile at a time, and keeps those that help."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from ._explain import Plan, parse_plan
+from ._profile import Profile, Rule, use
+from ._timing import microseconds
+from ._workload import Inputs, Workload, as_tuple, has_rows, is_close
+
+_LEAST_GAIN = 1.015  # less is within a timing's noise
+_ROUNDS = 3
+_TILE_FIELDS = ("simdgroup_rows", "simdgroups", "keys", "buffers")
+_REGISTER_LIMITS = (64, 128, 168, 255)
+
+
+class Timed:
+    """A workload with its inputs, and the results that every candidate must reproduce."""
+
+    def __init__(self, workload: Workload, device: str) -> None:
+        dense = workload.input_sets(device)
+        self.workload, self.device, self.attend = workload, device, workload.ours(device)
+        self.input_sets: list[Inputs] = [workload.stored(inputs) for inputs in dense]
+        results = self.attend(*self.input_sets[0])
+        if not has_rows(results, workload.expected_rows(dense[0])):
+            raise RuntimeError(f"the defaults give a wrong result for {workload}: run `python -m torch_fm_attn check`")
+        self.expected = [result.float() for result in as_tuple(results)]
+
+    def plan(self) -> Plan:
+        q, k, v, *exponents = self.input_sets[0]
+        explain = getattr(torch.ops.fm_attn_internal, "explain_backward" if self.workload.trains else "explain")
+        return parse_plan(explain(q, k, v, True, **dict(zip(("k_exponents", "v_exponents"), exponents, strict=False))))
+
+    def time(self) -> float:
+        """Infinite for a candidate that does not run, or whose result is wrong."""
+        try:
+            if not all(map(is_close, as_tuple(self.attend(*self.input_sets[0])), self.expected)):
+                return float("inf")
+        except RuntimeError:
+            return float("inf")
+        calls = [partial(self.attend, *inputs) for inputs in self.input_sets]
+        return microseconds(self.device, {"ours": calls}, rounds=3)["ours"]
+
+
+class Search:
+    """Over profiles, for the least geometric mean of some workloads' times."""
+
+    def __init__(self, device: str, workloads: Sequence[Workload]) -> None:
+        self.device = device
+        self.timed = [Timed(workload, device) for workload in workloads]
+        self._times: dict[tuple[Timed, Plan], float] = {}
+
+    def time(self, profile: Profile) -> float:
+        """Profiles that give a workload the same plan share its timing."""
+        use(self.device, profile)
+        keys = [(timed, timed.plan()) for timed in self.timed]
+        self._times |= {key: key[0].time() for key in keys if key not in self._times}
+        return statistics.geometric_mean(self._times[key] for key in keys)
+
+    def best(self, current: Profile, candidates: Sequence[Profile]) -> Profile:
+        best = min(self._prepared(candidates), key=self.time, default=current)
+        return best if self.time(best) * _LEAST_GAIN < self.time(current) else current
+
+    def improve_rule(self, profile: Profile, index: int) -> Profile:
+        def with_rules(rules: Iterator[Rule]) -> list[Profile]:
+            return [
+                replace(profile, rules=(*profile.rules[:index], rule, *profile.rules[index + 1 :])) for rule in rules
+            ]
+
+        for _ in range(_ROUNDS):
+            better = self.best(profile, with_rules(_neighbours(profile.rules[index], self.device)))
+            if better is profile:
+                break
+            profile = better
+        return profile
+
+    def _prepared(self, candidates: Sequence[Profile]) -> list[Profile]:
+        """Drops those that break a limit of the kernels, and on CUDA compiles the others' side by side."""
+        valid, variants = [], set()
+        for candidate in candidates:
+            with contextlib.suppress(ValueError):
+                use(self.device, candidate)
+                valid.append(candidate)
+                plans = [timed.plan() for timed in self.timed]
+                variants |= {launch.variant for plan in plans for launch in plan.launches}
+        if self.device == "cuda":
+            major, minor = torch.cuda.get_device_capability()
+            with ThreadPoolExecutor() as pool:  # a failure shows again when the candidate runs
+                for variant in variants - _compiled:
+                    pool.submit(torch.ops.fm_attn_internal.compile_for_cuda, variant, 10 * major + minor)
+            _compiled.update(variants)
+        return valid
+
+
+_compiled: set[tuple[int, ...]] = set()
+
+
+def _neighbours(rule: Rule, device: str) -> Iterator[Rule]:
+    """A tile's size decides how many threadgroups fit a core, so each is tried with several split targets."""
+    tiles = [rule, *(replace(rule, **{name: size}) for name in _TILE_FIELDS for size in _beside(getattr(rule, name)))]  # type: ignore[arg-type]
+    if device == "cuda":
+        tiles += [replace(rule, registers=limit) for limit in _REGISTER_LIMITS]
+    for tile in tiles:
+        yield from (replace(tile, threadgroups_per_core=rule.threadgroups_per_core * by) for by in (1, 0.5, 1.5, 2))
+    yield from (replace(rule, min_split_keys=size) for size in _beside(rule.min_split_keys))
+
+
+def _beside(size: int) -> tuple[int, int]:
+    return size // 2, size * 2
