@@ -6,6 +6,7 @@ python tests/draws.py --device cuda --profile apple --seconds 300 --processes 8
 """
 
 import argparse
+import functools
 import itertools
 import math
 import multiprocessing
@@ -15,9 +16,10 @@ import time
 import traceback
 
 import torch
+from caches import as_stored, assert_codes, poisoned_cache
 from gradients import check_gradients, check_packed_gradients, upstream_for
-from packing import check_varlen, packed_inputs
-from support import DTYPES, assert_accurate, guarded, make_inputs, on_device
+from packing import check_varlen, packed_inputs, starts_of
+from support import DTYPES, assert_accurate, guarded, make_inputs, on_device, poisoned
 
 import torch_fm_attn as fa
 from torch_fm_attn import reference
@@ -128,18 +130,114 @@ def train_packed(draw, device, heads, batch, tokens, keys, options, **kinds):
     check_packed_gradients(device, *inputs, *counts, draw_upstream(draw, device, q, v), **options)
 
 
-def check_ring(draw, device, heads, batch, tokens, keys, options, **kinds):
-    q, k, v = make_inputs(heads, tokens, keys + tokens, batch=batch, **kinds)
+def draw_pools(draw, device, k, v, lengths):
+    """Appends each row's first tokens to pages in a random order. Gives both pools, and the table.
+
+    The slots that nobody wrote hold NaN, and the table's dead entries any number.
+    """
+    batch, kv_heads, keys, _ = k.shape
+    page_size = draw.choice([16, 16, 32, 48, 256, keys + 1])
+    columns = 1 if page_size == keys + 1 else keys // page_size + draw.randint(1, 2)
+    pages = batch * columns + 2
+    table = torch.randperm(pages)[: batch * columns].view(batch, columns).int()
+    garbage = torch.tensor([-1, pages, 2**31 - 1, -(2**31), 0]).int()[torch.randint(5, table.shape)]
+    table = table.where(torch.arange(columns) * page_size < lengths[:, None], garbage).to(device)
+    order = draw.choice([(0, 1, 2, 3), (0, 2, 1, 3), (1, 0, 2, 3)])  # each is its own inverse
+    shapes = [(pages, kv_heads, page_size, rows.shape[3]) for rows in (k, v)]
+    pools = [poisoned(device, *(shape[dim] for dim in order), dtype=k.dtype).permute(order) for shape in shapes]
+
+    shared = draw.randint(0, int(lengths.min()))  # the whole batch appends these at once
+    append = torch.ops.fm_attn.cache_append
+    append(*(lay_out(draw, rows[:, :, :shared], device) for rows in (k, v)), *pools, block_table=table)
+    for row, length in enumerate(lengths.tolist()):
+        rest = (lay_out(draw, rows[row : row + 1, :, shared:length], device) for rows in (k, v))
+        position = draw.choice([(shared,), (0, torch.tensor([shared]).to(device))])
+        append(*rest, *pools, *position, block_table=table[row : row + 1])
+    return pools, table
+
+
+def check_paged(draw, device, heads, batch, tokens, keys, options, **kinds):
+    q, k, v = make_inputs(heads, tokens, keys, batch=batch, **kinds)
+    lengths = torch.tensor([draw.choice([keys, draw.randint(0, keys)]) for _ in range(batch)])
+    pools, table = draw_pools(draw, device, k, v, lengths)
+    options = options | {"kv_len": draw.choice([lengths, lengths.int(), int(lengths.min())])}
+    if draw.random() < 0.3:
+        options["kv_start"] = torch.randint(keys // 2 + 1, (batch,))
+    given = on_device(options, device, guard=True)
+    if draw.random() < 0.3:
+        mask = draw_mask(draw, (batch, heads[0], tokens, table.shape[1] * pools[0].shape[2]), q.dtype)
+        given["mask"], options["mask"] = lay_out(draw, mask, device), mask[..., :keys]
+    out, lse = fa.attention(lay_out(draw, q, device), *pools, block_table=table, return_lse=True, **given)
+    assert_accurate(out, q, k, v, lse, **options)
+
+
+def check_packed_and_paged(draw, device, heads, batch, tokens, keys, options, **kinds):
+    q, k, v = make_inputs(heads, tokens, keys, batch=batch, **kinds)
+    counts, lengths = [draw.randint(0, tokens) for _ in range(batch)], torch.randint(keys + 1, (batch,))
+    pools, table = draw_pools(draw, device, k, v, lengths)
+    packed = torch.cat([q[row, :, :count].transpose(0, 1) for row, count in enumerate(counts)])
+    given = on_device(options | {"kv_len": lengths, "block_table": table}, device, guard=True)
+    bounds = (starts_of(counts).to(device), None, max(counts), int(lengths.max()))
+    out, lse = fa.varlen_attention(lay_out(draw, packed, device), *pools, *bounds, return_lse=True, **given)
+    for row, (own_out, own_lse) in enumerate(zip(out.split(counts), lse.split(counts, dim=1), strict=True)):
+        own = options | {"kv_len": int(lengths[row])}
+        if "alibi_slopes" in options:
+            own["alibi_slopes"] = options["alibi_slopes"].expand(batch, -1)[row]
+        inputs = q[row : row + 1, :, : counts[row]], k[row : row + 1], v[row : row + 1]
+        assert_accurate(own_out.transpose(0, 1)[None], *inputs, own_lse[None], **own)
+
+
+def with_outliers(rows):
+    """Channels of unlike sizes, so that a code read with its neighbour's exponent shows."""
+    return (rows * torch.rand(*rows.shape[:3], 1).add(0.1) * torch.randn(rows.shape[3]).exp().div(4)).to(rows.dtype)
+
+
+def step_through(draw, cache, q, k, v, options):
+    """Appends the tokens before the queries', and then takes one step."""
+    device, past = cache.length.device.type, k.shape[2] - q.shape[2]
+    cache.append(*(lay_out(draw, rows[:, :, :past], device) for rows in (k, v)))
+    step = (lay_out(draw, rows, device) for rows in (q, k[:, :, past:], v[:, :, past:]))
+    return cache(*step, return_lse=True, **on_device(options, device, guard=True))
+
+
+def check_ring(draw, device, heads, batch, tokens, keys, options, quantize=None, **kinds):
+    q, *rows = make_inputs(heads, tokens, keys + tokens, batch=batch, **kinds)
+    k, v = map(with_outliers, rows) if quantize else rows
     window = draw.randint(1, keys + 1)
     options = {name: value for name, value in options.items() if name not in ("causal", "window_size")}
     sizes = (batch, *heads[1:], window + draw.choice([0, tokens, 16]))
-    cache = fa.KVCache(*sizes, value_dim=v.shape[3], sliding_window=window, dtype=q.dtype, device=device)
-    cache.keys.fill_(math.nan)
-    cache.values.fill_(math.nan)
-    cache.append(*(lay_out(draw, rows[:, :, :keys], device) for rows in (k, v)))
-    step = (lay_out(draw, rows, device) for rows in (q, k[:, :, keys:], v[:, :, keys:]))
-    out, lse = cache(*step, return_lse=True, **on_device(options, device, guard=True))
-    assert_accurate(out, q, k, v, lse, causal=True, window_size=(window - 1, 0), **options)
+    kind = {"value_dim": v.shape[3], "sliding_window": window, "quantize": quantize, "dtype": q.dtype}
+    cache = poisoned_cache(*sizes, device=device, **kind)
+    out, lse = step_through(draw, cache, q, k, v, options)
+    if quantize:
+        assert_codes(cache, k, v)
+    assert_accurate(out, q, *as_stored(cache, k, v), lse, causal=True, window_size=(window - 1, 0), **options)
+
+
+def check_quantised(draw, device, heads, batch, tokens, keys, options, **kinds):
+    q, *rows = make_inputs(heads, tokens, keys + tokens, batch=batch, **kinds)
+    k, v = map(with_outliers, rows)
+    options = {name: value for name, value in options.items() if name != "causal"}
+    if draw.random() < 0.3:
+        options["kv_start"] = torch.randint(keys // 2 + 1, (batch,))
+    if draw.random() < 0.3:
+        options["mask"] = draw_mask(draw, (batch, heads[0], tokens, keys + tokens), q.dtype)
+    sizes = (batch, *heads[1:], draw.choice([None, keys + tokens, keys + tokens + 9]))
+    cache = poisoned_cache(*sizes, value_dim=v.shape[3], quantize="int8", dtype=q.dtype, device=device)
+    out, lse = step_through(draw, cache, q, k, v, options)
+    assert_codes(cache, k, v)
+    assert_accurate(out, q, *as_stored(cache, k, v), lse, causal=True, **options)
+
+
+CHECKS = {
+    check_batched: 8,
+    check_packed: 2,
+    check_ring: 2,
+    check_paged: 3,
+    check_packed_and_paged: 1,
+    check_quantised: 3,
+    functools.partial(check_ring, quantize="int8"): 1,
+}
 
 
 def check_draw(seed, device, small=False, gradients=False):
@@ -163,7 +261,7 @@ def check_draw(seed, device, small=False, gradients=False):
         options["dropout_p"] = draw.choice([0.0, 0.0, 0.0, 0.1, 0.5, 0.9])
         check = draw.choices([train_batched, train_packed], [3, 1])[0]
     else:
-        check = draw.choices([check_batched, check_packed, check_ring], [6, 1, 1])[0]
+        check = draw.choices(list(CHECKS), CHECKS.values())[0]
     with tuned(**draw.choice([{}, {}, {"splits": 1}, {"splits": 3}, {"splits": 11}])):
         kinds = {"dtype": dtype, "value_dim": value_dim, "peaked": draw.random() < 0.5}
         check(draw, device, heads, batch, tokens, keys, options, **kinds)

@@ -98,7 +98,7 @@ REFUSED = {
     "q's dtype": (TypeError, "float16", lambda cache, q, k, v: cache(q.half(), k, v)),
     "k's dtype": (TypeError, "float16", lambda cache, q, k, v: cache(q, k.half(), v)),
     "v's head size": (ValueError, "head size 32", lambda cache, q, k, v: cache(q, k, v[..., :32])),
-    "k's batch": (ValueError, "batch size 1", lambda cache, q, k, v: cache.append(k[:1], v[:1])),
+    "k's batch": (ValueError, "has batch size", lambda cache, q, k, v: cache.append(k[:1], v[:1])),
     "k's rank": (ValueError, "4 dimensions", lambda cache, q, k, v: cache.append(k[0], v)),
     "kv_start": (ValueError, "kv_start is -1", lambda cache, q, k, v: cache(q, k, v, kv_start=-1)),
     "scale": (ValueError, "scale is inf", lambda cache, q, k, v: cache(q, k, v, scale=float("inf"))),

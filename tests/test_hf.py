@@ -269,7 +269,7 @@ def test_a_growing_cache_outgrows_its_buffers_and_refuses_another_batch():
     with torch.no_grad():
         logits = [model(chunk, past_key_values=cache).logits for chunk in tokens[:, 3:].split(99, dim=1)]
         assert_close(torch.cat(logits, dim=1), eager("llama")(tokens).logits[:, 3:])
-        with pytest.raises(ValueError, match="k_new has batch size"):
+        with pytest.raises(ValueError, match="has batch size"):
             model(tokens[:1, :1], past_key_values=cache)
 
 

@@ -115,7 +115,7 @@ def _outcome(case: Case, dtype: torch.dtype, device: str) -> Outcome:
     if "dropout_p" in arguments:
         torch.manual_seed(_DROPOUT_STATE)
         arguments["dropout_seed"] = draw_seed(torch.device(device))
-    expected: dict[str, Any] = {_OUTPUT: Expected(**arguments)}
+    expected: dict[str, Any] = {_OUTPUT: Expected(**case.as_stored(arguments))}
     if case.backward_splits is not None:
         expected |= expected_gradients(grad_out=grad_out, **arguments)
     measured = []

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import ops
+from . import ops, reference
 from ._attention import attention
 from ._cache import KVCache
 from ._tuning import tuned
@@ -25,14 +26,53 @@ def _split(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
 
 
 def _through_a_cache(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, window_size: tuple[int, int] | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    window_size: tuple[int, int] | None = None,
+    quantize: str | None = None,
 ) -> Tensor:
     """A prompt, a chunk, and then one token at a time. With a window, the cache is a ring that wraps."""
     batch, kv_heads, tokens, dim = k.shape
     capacity, window = (None, window_size[0] + 1) if window_size else (tokens, None)
-    cache = KVCache(batch, kv_heads, dim, capacity, sliding_window=window, dtype=k.dtype, device=k.device)
+    cache = KVCache(
+        batch, kv_heads, dim, capacity, sliding_window=window, quantize=quantize, dtype=k.dtype, device=k.device
+    )
     steps = zip(*(rows.split([tokens - 8, 6, 1, 1], dim=2) for rows in (q, k, v)), strict=True)
     return torch.cat([cache(*step) for step in steps], dim=2)
+
+
+def _int8(q: Tensor, k: Tensor, v: Tensor, causal: bool, **options: Any) -> Tensor:
+    cache = KVCache(*k.shape[:2], k.shape[3], quantize="int8", dtype=k.dtype, device=k.device)
+    cache.append(k, v)
+    out: Tensor = cache.attend(q, **options)
+    return out
+
+
+def _as_quantised(arguments: dict[str, Any]) -> dict[str, Any]:
+    return arguments | {name: reference.dequantise(*reference.quantise(arguments[name])) for name in "kv"}
+
+
+def _paged(q: Tensor, k: Tensor, v: Tensor, page_size: int, **options: Any) -> Tensor:
+    """The rows' pages alternate in the pool, last first, and the pool's own first page is free."""
+    batch, kv_heads, keys, dim = k.shape
+    pages = batch * -(-keys // page_size)
+    table = torch.arange(pages, 0, -1).view(-1, batch).T.contiguous().int().to(k.device)
+    pools = [k.new_full((pages + 1, kv_heads, page_size, dim), torch.nan) for _ in "kv"]
+    torch.ops.fm_attn.cache_append(k, v, *pools, block_table=table)
+    return attention(q, pools[0], pools[1], block_table=table, **{"kv_len": keys} | options)
+
+
+def _rotated(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    """The angles are right angles, so that nothing is rounded, and the keys are first turned back by as much."""
+    quarters = torch.randint(4, (k.shape[2], k.shape[3] // 2), generator=torch.Generator().manual_seed(0))
+    cos, sin = (torch.tensor(table).to(k.dtype)[quarters].to(k.device) for table in ([1, 0, -1, 0], [0, 1, 0, -1]))
+    first, second = k.chunk(2, dim=3)
+    turned_back = torch.cat([first * cos + second * sin, second * cos - first * sin], dim=3)
+    keys, values = torch.empty_like(k), torch.empty_like(v)
+    torch.ops.fm_attn.cache_append(turned_back, v, keys, values, rotary_cos=cos, rotary_sin=sin)
+    return attention(q, keys, values, causal=causal)
 
 
 def _packed(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -59,6 +99,7 @@ class Case:
     """`run` must give `attention(q, k, v, causal=True, **options)` for a batch of two. `heads` is (H, Hkv, D).
 
     With `backward_splits`, the gradients are checked too, and both passes are planned with that many splits.
+    `as_stored` turns the arguments into those that the result is held to.
     """
 
     name: str
@@ -68,8 +109,10 @@ class Case:
     keys: int
     options: dict[str, Any] = field(default_factory=dict)
     backward_splits: int | None = None
+    as_stored: Callable[[dict[str, Any]], dict[str, Any]] = dict
 
 
+_through_an_int8_cache = partial(_through_a_cache, quantize="int8")
 _KEYS = torch.arange(600)
 _HOLES = (_KEYS > 70) & ((_KEYS < 200) | (_KEYS > 450)) & (_KEYS != 500)  # tiles that are hidden, clear and mixed
 _BIASES = {"softcap": 9.0, "sinks": torch.linspace(-3, 9, 9), "alibi_slopes": torch.linspace(0.01, 0.1, 9)}
@@ -87,6 +130,14 @@ CASES = (
     Case("packed", _packed, (9, 3, 64), 13, 40),
     Case("cache", _through_a_cache, (9, 3, 64), 43, 43),
     Case("ring cache", _through_a_cache, (9, 3, 64), 43, 43, {"window_size": (9, 0)}),
+    Case("paged decode", partial(_paged, page_size=16), (9, 3, 64), 1, 150, {"kv_len": torch.tensor([150, 40])}),
+    Case("paged prefill", partial(_paged, page_size=48), (9, 3, 64), 13, 100),
+    Case("one-page decode", partial(_paged, page_size=45), (9, 3, 64), 1, 40),
+    Case("one-page prefill", partial(_paged, page_size=45), (9, 3, 64), 13, 40),
+    Case("rotary append", _rotated, (9, 3, 64), 1, 40),
+    Case("int8 decode", _int8, (9, 3, 64), 1, 300, as_stored=_as_quantised),
+    Case("int8 prefill", _int8, (9, 3, 64), 13, 80, as_stored=_as_quantised),
+    Case("int8 ring", _through_an_int8_cache, (9, 3, 64), 43, 43, {"window_size": (9, 0)}, as_stored=_as_quantised),
     Case("ops", _through_the_ops, (16, 2, 256), 1, 200),
 )
 

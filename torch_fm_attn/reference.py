@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 _WORD = 0xFFFFFFFF
+CODE_GROUP = 8  # columns of a quantised cache that share an exponent
+NAN_EXPONENT = 232
 
 
 def _per_row(length: int | Tensor) -> Tensor:
@@ -156,3 +158,28 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, 
     The options are those of `evaluate`.
     """
     return evaluate(q, k, v, **options)[:2]
+
+
+def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """What an int8 cache stores for rows [..., D]: int8 codes [..., D], and uint8 exponents [..., ceil(D / 8)].
+
+    A code c stands for c x 2^(e - 127), and the largest of a group is at least 64. A group that holds a NaN, an
+    infinity or a magnitude from 2^111 on gets `NAN_EXPONENT`.
+    """
+    columns = rows.shape[-1]
+    groups = torch.nn.functional.pad(rows.cpu().float(), (0, -columns % CODE_GROUP)).unflatten(-1, (-1, CODE_GROUP))
+    float_exponents = groups.view(torch.int32) >> 23 & 0xFF
+    exponents = (float_exponents.amax(dim=-1, keepdim=True) - 6).clamp(1, NAN_EXPONENT)
+    codes = (groups.double() / _worth(exponents)).round().clamp(-127, 127).nan_to_num(0)
+    return codes.flatten(-2)[..., :columns].to(torch.int8), exponents.squeeze(-1).to(torch.uint8)
+
+
+def dequantise(codes: Tensor, exponents: Tensor) -> Tensor:
+    """The numbers that attention reads from them, in float64 on the CPU. They are exact in the rows' dtype."""
+    return codes.cpu() * _worth(exponents.cpu()).repeat_interleave(CODE_GROUP, dim=-1)[..., : codes.shape[-1]]
+
+
+def _worth(exponents: Tensor) -> Tensor:
+    """Of a code of 1."""
+    powers = ((exponents.long() - 127 + 1023) << 52).view(torch.float64)
+    return powers.where(exponents < NAN_EXPONENT, math.nan)

@@ -8,9 +8,10 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from .._arguments import integer_at_least
-from .._cache import KVCache, grown
 from .._inference_only import depending_on, detached
 from .._ring import SPARE_SLOTS
+from .._slots import grown
+from .._store import KVStore
 from ._masks import OUT_OF_ORDER
 from ._support import NAME
 
@@ -60,7 +61,7 @@ class _GrowingLayer(DynamicLayer):
 
 
 class _FixedLayer(CacheLayerMixin):
-    """A `KVCache` whose buffers never move, made when the first keys show its sizes."""
+    """A `KVStore` whose buffers never move, made when the first keys show its sizes."""
 
     is_sliding = False
     is_croppable = True
@@ -81,7 +82,7 @@ class _FixedLayer(CacheLayerMixin):
             "dtype": key_states.dtype,
             "device": key_states.device,
         }
-        self.store = KVCache(batch, kv_heads, head_dim, **self._sizes(), **kind)
+        self.store = KVStore(batch, kv_heads, head_dim, **self._sizes(), **kind)
         if self.is_compileable:
             for buffer in self.store.buffers():
                 buffer.zero_()  # a mask hides the free slots, but does not keep them from being read
@@ -166,7 +167,7 @@ class _RingLayer(_FixedLayer):
 
     def update(self, key_states: Tensor, value_states: Tensor, *ignored: Any, **options: Any) -> tuple[Tensor, Tensor]:
         past = 0 if key_states.shape[2] == 1 else self._past()
-        old = self._without_padding(*self.store._last_in_order(past)) if past else None
+        old = self._without_padding(*self.store._last_in_order(past)[:2]) if past else None
         ring = super().update(key_states, value_states)
         if key_states.shape[2] == 1:
             if not torch.compiler.is_compiling():
