@@ -1,11 +1,10 @@
-// Copies new keys and values into their cache slots.
+// Writes new keys and values into their cache slots, as kernels/new_rows.h does: copied, or rotated and quantised.
 #include <ATen/Parallel.h>
-
-#include <cstring>
 
 #include "cpu/cpu.h"
 #include "cpu/length.h"
-#include "kernels/portable.h"
+#include "cpu/scratch.h"
+#include "cpu/strided_row.h"
 
 namespace fm::cpu {
 namespace {
@@ -15,34 +14,84 @@ constexpr int64_t kBytesPerThread = 128 << 10;
 
 constexpr int64_t kDropped = -1;
 
-int64_t slot_of(const AppendCall& call, int64_t batch, int64_t token, int64_t slots) {
-  const int64_t position = value_of(call.position, batch);
+int64_t slot_of(const AppendCall& call, int64_t batch, int64_t token) {
+  if (call.placement == kSlotOfToken) return token;
+  const int64_t position = value_of(call.position, batch), slots = call.storage.slots_in(call.k_cache);
   if (position < 0) return kDropped;
   if (call.placement == kSlotInRing)
     return (entry_of(call.position, batch) % slots + call.position.offset + token) % slots;
   return position + token < slots ? position + token : kDropped;
 }
 
-// `Bits` is an integer as wide as an element.
-template <typename Bits>
-void append_rows(const AppendCall& call, const at::Tensor& rows, const at::Tensor& cache) {
-  const int64_t heads = rows.size(1), tokens = rows.size(2), dim = rows.size(3), slots = cache.size(2);
-  const at::IntArrayRef from = rows.strides(), to = cache.strides();
-  const auto* source = static_cast<const Bits*>(rows.const_data_ptr());
-  auto* target = static_cast<Bits*>(cache.mutable_data_ptr());
-  const int64_t grain = ceil_div<int64_t>(kBytesPerThread, heads * dim * sizeof(Bits));
+// One token's cosines and sines.
+class Angles {
+ public:
+  Angles(const Rotary& rotary, float* memory)
+      : rotary_(rotary), pairs_(pairs_of(rotary)), cosines_(memory), sines_(memory + pairs_) {}
+
+  static int pairs_of(const Rotary& rotary) { return rotary.cosines.defined() ? int(rotary.cosines.size(1)) : 0; }
+
+  int columns() const { return 2 * pairs_; }
+
+  void find(int64_t first_position, int64_t token) {
+    if (pairs_ == 0) return;
+    const int64_t position = first_position + token * rotary_.step;
+    if (first_position < 0 || position >= rotary_.cosines.size(0)) {
+      std::fill_n(cosines_, columns(), std::numeric_limits<float>::quiet_NaN());
+      return;
+    }
+    with_dtype_of(rotary_.cosines, [&](auto element) {
+      using T = decltype(element);
+      widen(elements_of<T>(rotary_.cosines) + position * pairs_, cosines_, pairs_);
+      widen(elements_of<T>(rotary_.sines) + position * pairs_, sines_, pairs_);
+    });
+  }
+
+  void turn(float* row) const { rotary_.is_interleaved ? turn<2>(row, row + 1) : turn<1>(row, row + pairs_); }
+
+ private:
+  // The same product is fused as on a GPU, so that the bits agree.
+  template <int kStride>
+  void turn(float* xs, float* ys) const {
+    for (int pair = 0; pair < pairs_; ++pair) {
+      const float x = xs[pair * kStride], y = ys[pair * kStride], cosine = cosines_[pair], sine = sines_[pair];
+      xs[pair * kStride] = std::fma(x, cosine, -y * sine);
+      ys[pair * kStride] = std::fma(y, cosine, x * sine);
+    }
+  }
+
+  const Rotary& rotary_;
+  int pairs_;
+  float *cosines_, *sines_;
+};
+
+template <typename T>
+void append_rows(const AppendCall& call, const at::Tensor& rows, const at::Tensor& cache, const at::Tensor& exponents,
+                 const Rotary& rotary) {
+  const int64_t heads = rows.size(1), tokens = rows.size(2);
+  const int dim = int(rows.size(3));
+  const PageTable pages(call.storage, cache);
+  const int64_t grain = ceil_div<int64_t>(kBytesPerThread, heads * dim * sizeof(T));
   at::parallel_for(0, rows.size(0) * tokens, grain, [&](int64_t begin, int64_t end) {
+    float* const numbers = thread_scratch(dim + 2 * Angles::pairs_of(rotary));
+    Angles angles(rotary, numbers + dim);
     for (int64_t index = begin; index < end; ++index) {
-      const int64_t batch = index / tokens, token = index % tokens;
-      const int64_t slot = slot_of(call, batch, token, slots);
+      const int64_t batch = index / tokens, token = index % tokens, slot = slot_of(call, batch, token);
       if (slot == kDropped) continue;
+      const Place place = pages.find(batch, uint32_t(slot));
+      angles.find(value_of(call.position, batch), token);
       for (int64_t head = 0; head < heads; ++head) {
-        const Bits* row = source + batch * from[0] + head * from[1] + token * from[2];
-        Bits* place = target + batch * to[0] + head * to[1] + slot * to[2];
-        if (from[3] == 1 && to[3] == 1) {
-          std::memcpy(place, row, dim * sizeof(Bits));
+        const StridedRow<const T> from(rows, {batch, token}, head);
+        from.read(numbers, exponents.defined() ? dim : angles.columns());
+        angles.turn(numbers);
+        if (exponents.defined()) {
+          int8_t* const codes = StridedRow<int8_t>(cache, place, head).first;
+          uint8_t* const exponent = StridedRow<uint8_t>(exponents, place, head).first;
+          for (int d = 0; d < dim; d += kCodeGroup) exponent[d / kCodeGroup] = quantise(numbers + d, codes + d);
         } else {
-          for (int64_t d = 0; d < dim; ++d) std::memcpy(place + d * to[3], row + d * from[3], sizeof(Bits));
+          const StridedRow<T> to(cache, place, head);
+          to.copy_from(from, dim);
+          to.write(numbers, angles.columns());
         }
       }
     }
@@ -52,9 +101,11 @@ void append_rows(const AppendCall& call, const at::Tensor& rows, const at::Tenso
 }  // namespace
 
 void append(const AppendCall& call) {
-  const auto copy = call.k_new.element_size() == 4 ? append_rows<uint32_t> : append_rows<uint16_t>;
-  copy(call, call.k_new, call.k_cache);
-  copy(call, call.v_new, call.v_cache);
+  with_dtype_of(call.k_new, [&](auto element) {
+    using T = decltype(element);
+    append_rows<T>(call, call.k_new, call.k_cache, call.storage.k_exponents, call.rotary);
+    if (call.v_new.defined()) append_rows<T>(call, call.v_new, call.v_cache, call.storage.v_exponents, {});
+  });
 }
 
 }  // namespace fm::cpu

@@ -112,7 +112,8 @@ class GradientWorker {
 
   void run_block(const Task& task, Span block, int buffer) {
     const auto fetch = [&](const at::Tensor& rows, int dim, float* staging) {
-      return RowsInLanes::fetch(Heads<T>(rows).of(task.batch, task.kv_head), block, dim, staging);
+      return RowsInLanes::fetch(Heads<T>(rows).of(task.batch, task.kv_head).from(block.begin), block.size(), dim,
+                                staging);
     };
     std::optional<Rows<float>> keys, values;  // not fetched if the mask hides the whole block
 
@@ -137,8 +138,7 @@ class GradientWorker {
     const Scores probabilities{probabilities_, seen, panel.rows.size()};
     // The forward's own product gives the forward's bits. One rounding of a huge score would change its probability.
     if (has_few_rows_) {
-      DimsInLanes::score(panel.queries.rows, Streamed<float>{keys, dims_.key}, dims_.key, scorer_.scale(),
-                         probabilities);
+      DimsInLanes::score(panel.queries.rows, keys, dims_.key, scorer_.scale(), probabilities);
     } else {
       RowsInLanes::score(panel.queries.lanes, keys, dims_.key, scorer_.scale(), probabilities);
     }
@@ -202,7 +202,7 @@ class GradientWorker {
   HeadSizes dims_;
   bool has_few_rows_;
   KeySums sums_;
-  Scorer<T> scorer_;
+  Scorer scorer_;
   Dropper dropper_;
   float *probabilities_, *score_gradients_, *kept_, *cap_derivatives_, *tile_, *staged_keys_, *staged_values_;
   float* spare_;  // one panel's dQ, as [row, D]

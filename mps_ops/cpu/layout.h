@@ -27,13 +27,14 @@ struct Panel : PanelPlace {
 // Both head sizes must be whole vectors.
 struct DimsInLanes {
   static constexpr int kBlockKeys = 32;
+  static constexpr int kListedRows = 2 * kBlockKeys;
 
   static int staging_floats(int /*dim*/) { return 0; }
 
   // A block of K or V, in the form that `score` and `accumulate` read.
-  template <typename T>
-  static Streamed<T> fetch(Rows<T> rows, Span block, int dim, float* /*staging*/) {
-    return {rows.from(block.begin), dim};
+  template <typename Row>
+  static Streamed<Row> fetch(const Row* rows, int /*count*/, int dim, float* /*staging*/) {
+    return {rows, dim};
   }
 
   // Takes the panel's queries as [row, D], and clears its output.
@@ -42,15 +43,15 @@ struct DimsInLanes {
     std::fill_n(panel.output, panel.rows.size() * dims.value, 0.0f);
   }
 
-  template <typename T>
-  static void score(const float* queries, Streamed<T> keys, int dim, float scale, Scores scores) {
+  template <typename Matrix>
+  static void score(const float* queries, Matrix keys, int dim, float scale, Scores scores) {
     multiply_transposed(Rows<float>{queries, dim}, keys, scores.rows, dim, scores.keys.size(),
                         [=](int row, int key, float dot) { *scores.at(key, row) = dot * scale; });
   }
 
   // Shrinks the output to match the last fold, and adds the weighted values.
-  template <typename T>
-  static void accumulate(Panel& panel, Scores weights, Streamed<T> values, int dim) {
+  template <typename Row>
+  static void accumulate(Panel& panel, Scores weights, Streamed<Row> values, int dim) {
     multiply(Scalars{weights.first, 1, kPanelRows}, values, weights.rows, weights.keys.size(), dim / kLanes,
              [dim, output = panel.output, shrink = panel.softmax.shrink](int row, int d, Floats sum) {
                float* place = output + row * dim + d;
@@ -66,14 +67,15 @@ struct DimsInLanes {
 // elements, so neither is ever transposed and any head size works.
 struct RowsInLanes {
   static constexpr int kBlockKeys = 128;
+  static constexpr int kListedRows = kBlockKeys;
 
   static int staging_floats(int dim) { return kBlockKeys * staged_stride(dim); }
 
   // One float32 copy serves every panel of the tile.
-  template <typename T>
-  static Rows<float> fetch(Rows<T> rows, Span block, int dim, float* staging) {
+  template <typename Matrix>
+  static Rows<float> fetch(Matrix rows, int count, int dim, float* staging) {
     const int stride = staged_stride(dim);
-    for (int key = 0; key < block.size(); ++key) widen(rows[block.begin + key], staging + key * stride, dim);
+    for (int key = 0; key < count; ++key) widen(rows[key], staging + key * stride, dim);
     return {staging, stride};
   }
 

@@ -17,11 +17,11 @@ template <typename Visit>
 void for_each_sequence(const AttentionCall& call, const Visit& visit) {
   AttentionCall one = call;
   one.packed.reset();
+  const bool is_paged = call.storage.is_paged();
   const auto visit_part = [&](Span tokens, Span keys) {
     if (tokens.size() == 0) return;
     one.q = tokens_in(call.q, tokens);
-    one.k = tokens_in(call.k, keys);
-    one.v = tokens_in(call.v, keys);
+    if (!is_paged) one.k = tokens_in(call.k, keys), one.v = tokens_in(call.v, keys);
     one.key_limit = keys.size();
     one.kv_len = {keys.size(), {}};
     visit(one, tokens, keys);
@@ -29,10 +29,11 @@ void for_each_sequence(const AttentionCall& call, const Visit& visit) {
   const PackedSequences& packed = *call.packed;
   const auto start = [](const Length& starts, int sequence) { return int(value_of(starts, sequence)); };
   for (int sequence = 0; sequence < packed.count(); ++sequence) {
-    const int first_key = start(packed.key_starts, sequence);
+    const int first_key = is_paged ? 0 : start(packed.key_starts, sequence);
     const int end =
         packed.has_kv_len ? first_key + int(value_of(call.kv_len, sequence)) : start(packed.key_starts, sequence + 1);
     if (call.scoring.slopes.defined()) one.scoring.slopes = call.scoring.slopes.narrow(0, sequence, 1);
+    if (is_paged) one.storage.block_table = call.storage.block_table.narrow(0, sequence, 1);
     one.dropout.first_batch = call.dropout.first_batch + sequence;
     visit_part({start(packed.query_starts, sequence), start(packed.query_starts, sequence + 1)}, {first_key, end});
   }

@@ -41,7 +41,7 @@ C10_ALWAYS_INLINE void multiply_block(Scalars a, Matrix b, int depth, int row, i
   do {
     ahead.step();
     Floats right[kVectors];
-    for (int j = 0; j < kVectors; ++j) right[j] = floats_at(b[step] + column + j * kLanes);
+    for (int j = 0; j < kVectors; ++j) right[j] = floats_at(b[step], column + j * kLanes);
     for (int i = 0; i < kRows; ++i) {
       const Floats left(a(row + i, step));
       for (int j = 0; j < kVectors; ++j) sums[i][j] = fmadd(left, right[j], sums[i][j]);
@@ -64,9 +64,8 @@ C10_NOINLINE void multiply(Scalars a, Matrix b, int rows, int depth, int vectors
   });
 }
 
-template <int kRows, int kColumns, typename T, typename Ahead, typename Finish>
-C10_ALWAYS_INLINE void dot_block(Rows<float> a, Streamed<T> b, int depth, int row, int column, Ahead& ahead,
-                                 Finish finish) {
+template <int kRows, int kColumns, typename Matrix, typename Ahead, typename Finish>
+C10_ALWAYS_INLINE void dot_block(Rows<float> a, Matrix b, int depth, int row, int column, Ahead& ahead, Finish finish) {
   Floats sums[kRows][kColumns];
   for (int i = 0; i < kRows; ++i) {
     for (int j = 0; j < kColumns; ++j) sums[i][j] = Floats(0.0f);
@@ -75,7 +74,7 @@ C10_ALWAYS_INLINE void dot_block(Rows<float> a, Streamed<T> b, int depth, int ro
   do {
     ahead.step();
     Floats right[kColumns];
-    for (int j = 0; j < kColumns; ++j) right[j] = floats_at(b[column + j] + step);
+    for (int j = 0; j < kColumns; ++j) right[j] = floats_at(b[column + j], step);
     for (int i = 0; i < kRows; ++i) {
       const Floats left = floats_at(a[row + i] + step);
       for (int j = 0; j < kColumns; ++j) sums[i][j] = fmadd(left, right[j], sums[i][j]);
@@ -87,8 +86,8 @@ C10_ALWAYS_INLINE void dot_block(Rows<float> a, Streamed<T> b, int depth, int ro
 }
 
 // a [rows, depth] times the transpose of b [columns, depth], for a depth of one or more whole vectors.
-template <typename T, typename Finish>
-C10_NOINLINE void multiply_transposed(Rows<float> a, Streamed<T> b, int rows, int depth, int columns, Finish finish) {
+template <typename Matrix, typename Finish>
+C10_NOINLINE void multiply_transposed(Rows<float> a, Matrix b, int rows, int depth, int columns, Finish finish) {
   const int blocks = ceil_div(rows, kBlockRows) * ceil_div(columns, kBlockVectors);
   auto ahead = read_ahead<kBlockVectors>(b, columns, blocks * depth / kLanes);
   in_blocks<kBlockVectors>(0, columns, [&](auto width, int column) C10_ALWAYS_INLINE_ATTRIBUTE {

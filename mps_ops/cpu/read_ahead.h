@@ -1,52 +1,64 @@
 // Keeps memory working during the arithmetic, for rows that are read once, straight from a tensor.
 #pragma once
 
+#include "cpu/codes.h"
 #include "cpu/rows.h"
-#include "cpu/simd.h"
-#include "kernels/portable.h"
 
 namespace fm::cpu {
 
-// Rows whose successors in the tensor will be wanted next.
-template <typename T>
-struct Streamed : Rows<T> {
+// Rows of `dim` elements, listed together with as many again that will be wanted next.
+template <typename Row>
+struct Streamed {
+  const Row* rows;
   int dim;
 
-  Streamed from(int64_t row) const { return {Rows<T>::from(row), dim}; }
+  Row operator[](int index) const { return rows[index]; }
+  Streamed from(int index) const { return {rows + index, dim}; }
 };
+
+template <typename T>
+const T* elements_in(const T* row) {
+  return row;
+}
+
+inline const int8_t* elements_in(CodedRow row) { return row.codes; }
 
 // Prefetches the next `count` rows while a loop of `steps` steps works on the first `count`. It goes in address order,
 // which memory serves much faster than the order in which a product reads. A step reads at most kVectors vectors.
-template <typename T, int kVectors>
+template <typename Row, int kVectors>
 class ReadAhead {
  public:
-  ReadAhead(Streamed<T> rows, int count, int steps)
-      : stride_(rows.stride * sizeof(T)),
-        row_bytes_(rows.dim * sizeof(T)),
-        step_bytes_(ceil_div<uintptr_t>(row_bytes_, most(steps / count, 1))),
-        next_(reinterpret_cast<uintptr_t>(rows.first) + count * stride_),
-        row_end_(next_ + row_bytes_) {}
+  ReadAhead(Streamed<Row> rows, int count, int steps)
+      : row_(rows.rows + count),
+        last_row_(row_ + count - 1),
+        row_bytes_(rows.dim * kElementBytes),
+        step_bytes_(ceil_div(row_bytes_, most(steps / count, 1))) {}
 
   C10_ALWAYS_INLINE void step() {
+    // An integer, because it may be past the tensor's end, where a prefetch does nothing.
+    const uintptr_t next = reinterpret_cast<uintptr_t>(elements_in(*row_)) + offset_;
     for (int line = 0; line < kLinesPerStep; ++line) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next_ + line * kCacheLineBytes));
+      __builtin_prefetch(reinterpret_cast<const void*>(next + line * kCacheLineBytes));
     }
-    next_ += step_bytes_;
-    if (next_ >= row_end_) {
-      row_end_ += stride_;
-      next_ = row_end_ - row_bytes_;
+    offset_ += step_bytes_;
+    if (offset_ >= row_bytes_) {
+      if constexpr (std::is_same_v<Row, CodedRow>) __builtin_prefetch(row_->exponents);
+      offset_ = 0;
+      row_ += row_ != last_row_;
     }
   }
 
  private:
-  static constexpr int kLinesPerStep = ceil_div<int>(kVectors * kLanes * sizeof(T), kCacheLineBytes);
+  static constexpr int kElementBytes = sizeof(*elements_in(Row()));
+  static constexpr int kLinesPerStep = ceil_div(kVectors * kLanes * kElementBytes, kCacheLineBytes);
 
-  // The addresses are integers because they run past the tensor's end, where a prefetch does nothing.
-  uintptr_t stride_, row_bytes_, step_bytes_, next_, row_end_;
+  const Row *row_, *last_row_;
+  int row_bytes_, step_bytes_;
+  int64_t offset_ = 0;
 };
 
-template <int kVectors, typename T>
-ReadAhead<T, kVectors> read_ahead(Streamed<T> rows, int count, int steps) {
+template <int kVectors, typename Row>
+ReadAhead<Row, kVectors> read_ahead(Streamed<Row> rows, int count, int steps) {
   return {rows, count, steps};
 }
 

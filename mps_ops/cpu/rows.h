@@ -7,7 +7,7 @@ namespace fm::cpu {
 
 // Calls `visit` with a value of the tensor's element type.
 template <typename Visit>
-void with_dtype_of(const at::Tensor& tensor, const Visit& visit) {
+auto with_dtype_of(const at::Tensor& tensor, const Visit& visit) {
   switch (tensor.scalar_type()) {
     case at::kFloat:
       return visit(float());

@@ -48,6 +48,7 @@ struct Task {
   int64_t first_row;
   int rows;
   int group;
+  int64_t tile;  // among all of the call
   int split;
   Visibility visible;
   Span keys;
@@ -81,7 +82,8 @@ class Schedule {
     const int64_t panels = ceil_div<int64_t>(rows, kPanelRows);
     const int row_floats = pass == Pass::forward ? dims : 2 * dims + shape.dims.key;
     int64_t tiles = ceil_div<int64_t>(panels, std::clamp(kTileFloats / (row_floats * kPanelRows), 1, kMostPanels));
-    if (pass == Pass::forward) splits_ = call.fixed_splits ? call.fixed_splits->count : splits_for(heads * tiles, keys);
+    if (pass == Pass::forward) splits_ = splits_for(heads * tiles, keys);
+    tiles = most(tiles, ceil_div(panels, most<int64_t>(kSplitFloats / split_floats(kPanelRows), 1)));
     if (is_worth_threads_) tiles = most(tiles, ceil_div<int64_t>(kTasksPerThread * (threads - 1), heads * splits_));
     tile_rows_ = int(ceil_div(panels, tiles)) * kPanelRows;
     tiles_ = ceil_div<int64_t>(rows, tile_rows_);
@@ -90,22 +92,29 @@ class Schedule {
   bool has_few_rows() const { return has_few_rows_; }
   bool is_worth_threads() const { return is_worth_threads_; }
   int tile_rows() const { return tile_rows_; }
+  int most_rows_of_a_task() const { return int(least<int64_t>(tile_rows_, shape_.rows_per_kv_head())); }
   int64_t tiles() const { return tiles_; }
   int splits() const { return splits_; }
-  int64_t tasks() const { return shape_.batch * shape_.kv_heads * splits_ * tiles_; }
+  int64_t all_tiles() const { return shape_.batch * shape_.kv_heads * tiles_; }
+  int64_t tasks() const { return all_tiles() * splits_; }
 
-  // Neighbouring tasks share their keys. The last rows see the most of them, so they go first, and threads that take
+  // How many tiles may have their splits' results in memory at once.
+  int64_t tiles_per_round() const {
+    return std::clamp<int64_t>(kSplitFloats / split_floats(most_rows_of_a_task()), 1, all_tiles());
+  }
+
+  // Neighbouring tiles share their keys. The last rows see the most of them, so they go first, and threads that take
   // tasks in order finish together.
   Task task(int64_t index) const {
-    const int64_t first_row = (tiles_ - 1 - index % tiles_) * tile_rows_;
+    const int64_t tile = index / splits_, first_row = (tiles_ - 1 - tile % tiles_) * tile_rows_;
     const int rows = int(least<int64_t>(tile_rows_, shape_.rows_per_kv_head() - first_row));
-    const int split = int(index / tiles_ % splits_);
-    const int64_t head = index / tiles_ / splits_, batch = head / shape_.kv_heads;
+    const int split = int(index % splits_);
+    const int64_t head = tile / tiles_, batch = head / shape_.kv_heads;
     const Visibility visible = visibility_of(call_, shape_, batch);
     const Span keys = keys_of_all_tokens(visible);
     const int length =
         call_.fixed_splits ? call_.fixed_splits->length : even_split_length(keys.size(), splits_, kSplitGranule);
-    return {batch,   head % shape_.kv_heads,       first_row, rows, shape_.group, split,
+    return {batch,   head % shape_.kv_heads,       first_row, rows, shape_.group, tile, split,
             visible, split_of(keys, split, length)};
   }
 
@@ -119,6 +128,8 @@ class Schedule {
   static constexpr int64_t kWantedTasks = 32;
   static constexpr int kShortestSplitOfFewRows = 256;
   static constexpr int kShortestSplit = 1024;
+  // Bounds the unmerged results, since a caller may want many splits of many rows.
+  static constexpr int64_t kSplitFloats = 4 << 20;
   // Tiles then shrink until each further thread has this many.
   static constexpr int kTasksPerThread = 4;
 
@@ -132,7 +143,12 @@ class Schedule {
     return keys;
   }
 
+  int64_t split_floats(int rows) const { return int64_t(rows) * splits_ * (2 + shape_.dims.value); }
+
   int splits_for(int64_t tiles, int keys) const {
+    if (call_.fixed_splits) return call_.fixed_splits->count;
+    // Any further splits would be empty.
+    if (call_.wanted_splits) return std::clamp(ceil_div(keys, kSplitGranule), 1, call_.wanted_splits);
     const int affordable = most(keys / (has_few_rows_ ? kShortestSplitOfFewRows : kShortestSplit), 1);
     return least(int(ceil_div(kWantedTasks, tiles)), affordable);
   }

@@ -8,16 +8,14 @@
 namespace fm::cpu {
 
 // Calls `visit` with the tensor's elements, as the type that they have. Bools come as bytes.
-template <typename T, typename Visit>
+template <typename Visit>
 auto with_elements(const at::Tensor& numbers, const Visit& visit) {
   if (numbers.scalar_type() == at::kBool) return visit(elements_of<uint8_t>(numbers));
-  if (numbers.scalar_type() == at::kFloat) return visit(elements_of<float>(numbers));
-  return visit(elements_of<T>(numbers));
+  return with_dtype_of(numbers, [&](auto element) { return visit(elements_of<decltype(element)>(numbers)); });
 }
 
-template <typename T>
-float number_at(const at::Tensor& numbers, int64_t index) {
-  return with_elements<T>(numbers, [&](const auto* elements) { return float(elements[index]); });
+inline float number_at(const at::Tensor& numbers, int64_t index) {
+  return with_elements(numbers, [&](const auto* elements) { return float(elements[index]); });
 }
 
 template <typename Entry>
@@ -32,7 +30,6 @@ struct Label {
   bool is_mixed;  // it holds anything but "shown, with no bias"
 };
 
-template <typename T>
 class Scorer {
  public:
   explicit Scorer(const Scoring& scoring) : scoring_(scoring) {}
@@ -41,7 +38,7 @@ class Scorer {
 
   Label label(const Task& task, Span rows, Span keys) const {
     if (!scoring_.mask.defined()) return {true, false};
-    return with_elements<T>(scoring_.mask, [&](const auto* mask) {
+    return with_elements(scoring_.mask, [&](const auto* mask) {
       Label label{false, false};
       const int64_t stride = scoring_.mask.stride(3);
       int64_t previous = -1;
@@ -100,7 +97,7 @@ class Scorer {
 
   // A hidden key's score may be infinite or NaN, so adding -inf would not do.
   void add_mask(const Task& task, const PanelPlace& panel, Scores scores) const {
-    with_elements<T>(scoring_.mask, [&](const auto* mask) {
+    with_elements(scoring_.mask, [&](const auto* mask) {
       const int64_t stride = scoring_.mask.stride(3);
       for (int row = 0; row < scores.rows; ++row) {
         const auto* entries = mask + mask_offset(task.query(panel.rows.begin + row), scores.keys.begin);
@@ -116,8 +113,8 @@ class Scorer {
     float slopes[kPanelRows] = {}, own_keys[kPanelRows] = {};
     for (int row = 0; row < scores.rows; ++row) {
       const QueryRow query = task.query(panel.rows.begin + row);
-      slopes[row] = number_at<T>(scoring_.slopes,
-                                 query.batch * scoring_.slopes.stride(0) + query.head * scoring_.slopes.stride(1));
+      slopes[row] =
+          number_at(scoring_.slopes, query.batch * scoring_.slopes.stride(0) + query.head * scoring_.slopes.stride(1));
       own_keys[row] = float(task.visible.position_of(query.token) - scores.keys.begin);
     }
     for (int key = 0; key < scores.keys.size(); ++key) {

@@ -36,6 +36,11 @@ C10_ALWAYS_INLINE Floats floats_at(const T* elements) {
 }
 
 template <typename T>
+C10_ALWAYS_INLINE Floats floats_at(const T* row, size_t column) {
+  return floats_at(row + column);
+}
+
+template <typename T>
 void widen(const T* from, float* to, int count) {
   int index = 0;
   for (; index + kLanes <= count; index += kLanes) floats_at(from + index).store(to + index);

@@ -4,17 +4,18 @@
 #include <optional>
 
 #include "cpu/dropper.h"
+#include "cpu/loader.h"
 #include "cpu/partial.h"
 #include "cpu/scoring.h"
 #include "cpu/scratch.h"
 
 namespace fm::cpu {
 
-template <typename T, typename Layout>
+template <typename Stored, typename Layout>
 class Worker {
  public:
   Worker(const AttentionCall& call, HeadSizes dims, int tile_rows)
-      : q_(call.q), k_(call.k), v_(call.v), dims_(dims), scorer_(call.scoring), dropper_(call), slots_(call.key_limit) {
+      : q_(call.q), dims_(dims), loader_(call), scorer_(call.scoring), dropper_(call) {
     share_out_scratch({{&scores_, Layout::kBlockKeys * kPanelRows},
                        {&queries_, tile_rows * dims.key},
                        {&outputs_, tile_rows * dims.value},
@@ -25,22 +26,19 @@ class Worker {
     std::fill_n(scores_, Layout::kBlockKeys * kPanelRows, 0.0f);
   }
 
-  // Calls `emit(QueryRow, Partial)` for each row of the task.
+  // Calls `emit(task, row, Partial)` for each row of the task.
   template <typename Emit>
   void run(const Task& task, const Emit& emit) {
     const int panels = task.panels();
     for (int index = 0; index < panels; ++index) start(task, index);
 
-    const Rows<T> k = k_.of(task.batch, task.kv_head), v = v_.of(task.batch, task.kv_head);
     const Span wanted = task.keys_in_reach();
-    const int wrap = slots_ - task.visible.rotation;  // the key in a ring's slot 0
-    for (Span block = block_at(wanted.begin, wanted, wrap); block.size() > 0;
-         block = block_at(block.end, wanted, wrap)) {
-      const int slot = wrap_once(block.begin + task.visible.rotation, slots_);
-      const auto fetch = [&](Rows<T> rows, int dim, float* staging) {
-        return Layout::fetch(rows, {slot, slot + block.size()}, dim, staging);
+    for (Span block = block_at(wanted.begin, wanted); block.size() > 0; block = block_at(block.end, wanted)) {
+      const auto fetch = [&](const auto* rows, int dim, float* staging) {
+        return Layout::fetch(rows, block.size(), dim, staging);
       };
-      std::optional<decltype(fetch(k, 0, nullptr))> keys, values;  // not fetched if the mask hides the whole block
+      // They are not fetched if the mask hides the whole block.
+      std::optional<decltype(fetch(loader_.keys, 0, nullptr))> keys, values;
 
       for (int index = 0; index < panels; ++index) {
         Panel& panel = panels_[index];
@@ -49,8 +47,9 @@ class Worker {
         const Label label = scorer_.label(task, panel.rows, seen);
         if (!label.shows_a_key) continue;
         if (!keys) {
-          keys = fetch(k, dims_.key, staged_keys_);
-          values = fetch(v, dims_.value, staged_values_);
+          loader_.list(task.batch, task.kv_head, {block.begin, wanted.end}, task.visible.rotation);
+          keys = fetch(loader_.keys, dims_.key, staged_keys_);
+          values = fetch(loader_.values, dims_.value, staged_values_);
         }
 
         const Scores scores{scores_, seen, panel.rows.size()};
@@ -66,11 +65,8 @@ class Worker {
   }
 
  private:
-  // Blocks end on multiples of their size, so that a row meets the same ones in a tile of any height. One also ends
-  // where a ring wraps.
-  static Span block_at(int key, Span keys, int wrap) {
-    return {key, std::min({round_up(key + 1, Layout::kBlockKeys), keys.end, key < wrap ? wrap : keys.end})};
-  }
+  // Blocks end on multiples of their size, so that a row meets the same ones in a tile of any height.
+  static Span block_at(int key, Span keys) { return {key, least(round_up(key + 1, Layout::kBlockKeys), keys.end)}; }
 
   void start(const Task& task, int index) {
     Panel& panel = panels_[index];
@@ -78,10 +74,13 @@ class Worker {
     panel.queries = queries_ + panel.rows.begin * dims_.key;
     panel.output = outputs_ + panel.rows.begin * dims_.value;
     panel.softmax.clear();
-    for (int row = 0; row < panel.rows.size(); ++row) {
-      const QueryRow query = task.query(panel.rows.begin + row);
-      widen(q_.of(query.batch, query.head)[query.token], spare_ + row * dims_.key, dims_.key);
-    }
+    with_dtype_of(q_, [&](auto element) {
+      const Heads<decltype(element)> q(q_);
+      for (int row = 0; row < panel.rows.size(); ++row) {
+        const QueryRow query = task.query(panel.rows.begin + row);
+        widen(q.of(query.batch, query.head)[query.token], spare_ + row * dims_.key, dims_.key);
+      }
+    });
     Layout::start(panel, spare_, dims_);
   }
 
@@ -91,15 +90,15 @@ class Worker {
     for (int row = 0; row < panel.rows.size(); ++row) {
       Partial partial{panel.softmax.max[row], panel.softmax.sum[row], output + row * dims_.value};
       if (!task.visible.valid || std::isnan(partial.sum)) partial.spoil(dims_.value);
-      emit(task.query(panel.rows.begin + row), partial);
+      emit(task, panel.rows.begin + row, partial);
     }
   }
 
-  Heads<T> q_, k_, v_;
+  const at::Tensor& q_;
   HeadSizes dims_;
-  Scorer<T> scorer_;
+  Loader<Stored, Layout::kListedRows> loader_;
+  Scorer scorer_;
   Dropper dropper_;
-  int slots_;
   float *scores_, *queries_, *outputs_, *staged_keys_, *staged_values_;
   float* spare_;  // one panel's queries or output, as [row, dim]
   Panel panels_[Schedule::kMostPanels];
