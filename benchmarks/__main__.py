@@ -51,7 +51,8 @@ def describe(device: str) -> str:
     if is_simulated(device):
         return "A simulated Apple GPU: work is counted, and nothing is timed"
     profile = "a tuned profile" if in_use(torch.device(device)) else "the shipped profile"
-    return f"{device_name(device)}, torch {torch.__version__}, {profile}, copy bandwidth {bandwidth(device) / 1000:.0f} GB/s"
+    copying = f"copy bandwidth {bandwidth(device) / 1000:.0f} GB/s"
+    return f"{device_name(device)}, torch {torch.__version__}, {profile}, {copying}"
 
 
 @torch.no_grad()

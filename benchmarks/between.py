@@ -1,4 +1,4 @@
-"""Sweeps one size at a time around a 16-bit decode, beside the fastest SDPA, to show any cliff between the benchmarks' rows."""
+"""Sweeps one size at a time around a 16-bit decode, beside the fastest SDPA, to show any cliff in between."""
 
 import argparse
 from dataclasses import replace

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_fm_attn as fa
-from torch_fm_attn._timing import microseconds
+from torch_fm_attn._timing import Call, microseconds
 from torch_fm_attn._workload import Workload, is_close
 
 from .groups import HALF, USUAL
@@ -38,7 +38,7 @@ def eager_calls(device: str) -> Iterator[Row]:
             cache(q, new_k, new_v)
         cache.rollback(_STEPS)
 
-    sides = {
+    sides: dict[str, list[Call]] = {
         "call": [lambda: fa.attention(q, k, v, causal=True)] * _STEPS,
         "SDPA": [lambda: F.scaled_dot_product_attention(q, k, v, enable_gqa=True)] * _STEPS,
         "steps": [our_steps],

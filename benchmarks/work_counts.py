@@ -1,4 +1,4 @@
-"""What Apple's profile does, counted in the simulator and by NVIDIA's compiler, since no Apple GPU can be timed here."""
+"""What Apple's profile does, counted in the simulator and by NVIDIA's compiler, in place of a clock."""
 
 import re
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _internal = torch.ops.fm_attn_internal
 
 def _count(heads: tuple[int, int, int], tokens: int, keys: int, **options: Any) -> tuple[int, int, Launch]:
     """The rows of K that threadgroups fetch, their barriers, and the attending launch."""
-    import simulator
+    import simulator  # type: ignore[import-not-found]
 
     q, k, v = (
         torch.randn(1, count, length, heads[2], dtype=HALF).to("mps")

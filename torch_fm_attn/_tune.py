@@ -23,7 +23,7 @@ _STOCK_MARGIN = 1.02
 
 @dataclass(frozen=True)
 class Trial:
-    """Tunes the rule that `kernel` follows for the workloads, or with "threshold" the row count that chooses the kernel."""
+    """Tunes the rule that `kernel` follows for the workloads, or with "threshold" the choice of kernel."""
 
     kernel: str
     title: str
@@ -37,7 +37,8 @@ class Gain:
     tuned_us: float
 
     def __str__(self) -> str:
-        return f"{self.title:44} {self.default_us:9.1f} us -> {self.tuned_us:9.1f} us  {self.default_us / self.tuned_us:5.2f} x"
+        gain = self.default_us / self.tuned_us
+        return f"{self.title:32} {self.default_us:9.1f} us -> {self.tuned_us:9.1f} us  {gain:5.2f} x"
 
 
 def _decodes(heads: tuple[int, int, int], dtype: torch.dtype = _HALF, storage: str = "dense") -> list[Workload]:

@@ -51,7 +51,8 @@ int choose_splits(const AttentionProblem& problem, const ChosenKernel& kernel, T
   const int fewest = int(4 * products_of(kernel.library, tiles.keys) / target.profile.products_per_core) + 1;
   const int wanted = std::max(int(std::min<int64_t>(to_fill, tiles.keys / kernel.tiling.min_split_keys)), fewest);
   if (wanted == 1) return 1;
-  const bool whole_steps = kernel.library.kernel != Kernel::decode || problem.features.mask != kAbsent;
+  const bool whole_steps =
+      kernel.library.kernel != Kernel::decode || problem.features.mask != kAbsent || problem.features.page_size > 0;
   return ceil_div(tiles.keys,
                   even_split_length(tiles.keys, wanted, whole_steps ? keys_per_step(kernel.library) : kSplitGranule));
 }

@@ -6,8 +6,6 @@
 namespace fm {
 namespace {
 
-constexpr int kPageGranule = 16;
-
 void check_dtype(Argument argument, at::ScalarType dtype, const char* name) {
   TORCH_CHECK_TYPE(argument.tensor.scalar_type() == dtype, argument.name, " has dtype ", dtype_of(argument.tensor),
                    ", but it must be ", name);

@@ -100,6 +100,9 @@ FM_CONST int kKeepProduct = 0;
 FM_CONST int kScaleProduct = 1;
 FM_CONST int kCapProduct = 2;
 
+// A page's size is a multiple of this.
+FM_CONST int kPageGranule = 16;
+
 // The page size of a table with one column. Such a page is a whole cache, and no variant may depend on its length.
 FM_CONST int kOnePage = -1;
 

@@ -8,6 +8,8 @@
 
 // One key/value head's queries, or anything else that has a row for each, by packed row.
 struct QueryRows {
+  using Located = ChunkSource;
+
   const device Chunk* base;
   int64_t head_stride;
   uint token_stride;
@@ -31,6 +33,9 @@ using CacheChunk = Chunk;
 using CacheSource = ChunkSource;
 #endif
 
+// A mask's labels are for steps that start on multiples of their size, and such steps meet the fewest pages.
+FM_FUNC bool steps_are_aligned() { return mask_storage != kAbsent || page_size > 0; }
+
 // A key's place. A dense cache's loads share `first` and differ in a constant `ahead`, so each costs one add.
 struct Slot {
   uint page;
@@ -46,8 +51,8 @@ struct Plane {
   uint token_stride;
 
   FM_FUNC const device T* at(Slot slot, int column) const {
-    return base + (slot.page * page_stride + slot.first * token_stride + uint(column)) +
-           ulong(slot.ahead) * token_stride;
+    const uint offset = slot.page * page_stride + slot.first * token_stride + uint(column);
+    return base + offset + ulong(slot.ahead) * token_stride;
   }
 };
 
@@ -58,6 +63,8 @@ FM_FUNC Plane<T> plane_of(const device T* tensor, const constant Strides& stride
 
 // One head's keys or values, from some column on. Those outside `keys` may hold NaN, so they are absent.
 struct CacheRows {
+  using Located = CacheSource;
+
   Plane<StoredChunk> chunks;
   Plane<uchar> exponents;
   Pages pages;
@@ -66,13 +73,11 @@ struct CacheRows {
   int rotation;  // these two describe a ring
   int slots;
 
-  // Of key `first + ahead`.
+  // Of key `first + ahead`. With pages, adding the two must carry nothing out of the bits below kPageGranule.
   FM_FUNC CacheSource at(int first, int ahead, int chunk) const {
-    // Only a tile that lies on a grid of its own, a mask's or backward_dkv's, starts before the first key.
-    const bool has_begun = (mask_storage == kAbsent && !kOwnsKeys) || ahead >= keys.begin - first;
-    const bool has_key = has_begun && ahead < keys.end - first;
-    const bool present = has_key && chunk * kChunkElements < dim;
-    const Slot slot = slot_of(first, ahead, has_key);
+    const bool has_begun = !(steps_are_aligned() || kOwnsKeys) || ahead >= keys.begin - first;
+    const bool present = has_begun && ahead < keys.end - first && chunk * kChunkElements < dim;
+    const Slot slot = slot_of(first, ahead);
 #if FM_QUANTISED
     return CodeSource{chunks.at(slot, chunk), exponents.at(slot, chunk * kChunkElements / kCodeGroup), present};
 #else
@@ -80,9 +85,12 @@ struct CacheRows {
 #endif
   }
 
-  FM_FUNC Slot slot_of(int first, int ahead, bool has_key) const {
+  FM_FUNC Slot slot_of(int first, int ahead) const {
     if (is_ring != 0) return Slot{0u, uint(wrap_once(first + rotation + ahead, slots)), 0};
     if (page_size <= 0) return Slot{0u, uint(first), ahead};
-    return Slot{has_key ? uint(pages.number_of(first + ahead)) : 0u, uint(pages.place_in_page(first + ahead)), 0};
+    // The loads within one granule share a look-up, as long as no condition guards it. An absent key's page is unused.
+    const int key = first + (ahead & -kPageGranule);
+    const int page = pages.number_of(max(min(key, keys.end - 1), 0));
+    return Slot{uint(page), uint(pages.place_in_page(key)), ahead & (kPageGranule - 1)};
   }
 };

@@ -30,6 +30,8 @@ FM_FUNC int first_record_of(const thread Work& work) {
 }
 
 struct RecordRows {
+  using Located = ChunkSource;
+
   const device Chunk* base;
   int end;
 

@@ -29,9 +29,12 @@ struct Stage {
   // Starts fetching the tile that begins at `first`. Absent rows arrive as zeros.
   template <typename Source>
   FM_FUNC void request(Source source, int first) {
+    // All addresses come first: the compiler would not share a page's look-up across a transfer.
+    const int common = kWholeRows ? row(0) : 0;
+    typename Source::Located located[kTurns];
+    FM_EACH (turn, kTurns) located[turn] = source.at(first + common, row(turn) - common, chunk(turn));
     FM_EACH (turn, kTurns) {
-      if (!has_chunk(turn)) continue;
-      transfers[turn].start(destination(turn), source.at(first + row(0), row(turn) - row(0), chunk(turn)));
+      if (has_chunk(turn)) transfers[turn].start(destination(turn), located[turn]);
     }
   }
 

@@ -51,8 +51,7 @@ struct Options {
 // The keys that a threadgroup takes in one turn of its main loop.
 FM_CONST int kStepKeys = FM_STEP_KEYS;
 
-// A mask's labels are for steps that start on multiples of their size.
-FM_FUNC int start_of_step(int key) { return mask_storage == kAbsent ? key : key / kStepKeys * kStepKeys; }
+FM_FUNC int start_of_step(int key) { return steps_are_aligned() ? key / kStepKeys * kStepKeys : key; }
 
 struct Work {
   const constant AttentionParams* params;
@@ -146,8 +145,7 @@ struct Work {
       seen = overlap(seen, Span{tiles.begin * kStepKeys, tiles.end * kStepKeys});
     }
     const Span steps = Span{start_of_step(seen.begin), seen.end};
-    const int even_length =
-        even_split_length(steps.size(), params->splits, mask_storage == kAbsent ? granule : kStepKeys);
+    const int even_length = even_split_length(steps.size(), params->splits, steps_are_aligned() ? kStepKeys : granule);
     return overlap(seen, split_of(steps, split, params->split_length > 0 ? params->split_length : even_length));
   }
 };
