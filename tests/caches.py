@@ -26,3 +26,7 @@ def assert_codes(cache, k, v):
     for rows, *stored in ((k, cache.keys, cache.key_exponents), (v, cache.values, cache.value_exponents)):
         for part, expected in zip(stored, reference.quantise(rows.cpu()[:, :, positions]), strict=True):
             assert torch.equal(part.cpu()[:, :, positions % slots, : expected.shape[3]], expected)
+
+
+def bytes_of(cache):
+    return sum(buffer.untyped_storage().nbytes() for buffer in cache.buffers())

@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+from caches import poisoned_cache
 from support import DTYPES, assert_accurate, make_inputs, same_bits
 
 import torch_fm_attn as fa
@@ -17,10 +18,7 @@ def sequence(device, tokens, **options):
 
 
 def new_cache(device, capacity, **options):
-    cache = fa.KVCache(2, 3, 64, capacity, device=device, **options)
-    cache.keys.fill_(torch.nan)
-    cache.values.fill_(torch.nan)
-    return cache
+    return poisoned_cache(2, 3, 64, capacity, device=device, **options)
 
 
 @pytest.mark.parametrize("capacity", [None, 300])
@@ -96,6 +94,8 @@ REFUSED = {
     "no room": (ValueError, "capacity of 6", lambda cache, q, k, v: cache(*(x.repeat(1, 1, 3, 1) for x in (q, k, v)))),
     "q's head count": (ValueError, "8 heads", lambda cache, q, k, v: cache(q[:, :8], k, v)),
     "q's dtype": (TypeError, "float16", lambda cache, q, k, v: cache(q.half(), k, v)),
+    "q's batch": (ValueError, "has batch size", lambda cache, q, k, v: cache(q[:1], k, v)),
+    "v's dtype": (TypeError, "float16", lambda cache, q, k, v: cache(q, k, v.half())),
     "k's dtype": (TypeError, "float16", lambda cache, q, k, v: cache(q, k.half(), v)),
     "v's head size": (ValueError, "head size 32", lambda cache, q, k, v: cache(q, k, v[..., :32])),
     "k's batch": (ValueError, "has batch size", lambda cache, q, k, v: cache.append(k[:1], v[:1])),
@@ -113,16 +113,37 @@ REFUSED = {
 }
 
 
+@pytest.mark.parametrize("quantize", [None, "int8"])
 @pytest.mark.parametrize("case", REFUSED)
-def test_a_refused_call_leaves_the_cache_untouched(device, case):
+def test_a_refused_call_leaves_the_cache_untouched(device, case, quantize):
     error, message, call = REFUSED[case]
     _, span = sequence(device, 5)
-    cache = new_cache(device, 6)
-    cache(*span(0, 4))
+    cache = new_cache(device, 6, quantize=quantize)
+    cache.append(*span(0, 3)[1:])
+    cache(*span(3, 4))  # the refused call resembles one that passed
     before = [buffer.clone() for buffer in cache.buffers()]
     with pytest.raises(error, match=message):
         call(cache, *span(4, 5))
-    assert all(same_bits(*pair) for pair in zip(cache.buffers(), before, strict=True))
+    torch.testing.assert_close(list(cache.buffers()), before, rtol=0, atol=0, equal_nan=True)
+    assert cache._known_length() == 4
+
+
+@pytest.mark.parametrize("kind", [{}, {"capacity": 259}, {"sliding_window": 8}, {"quantize": "int8"}], ids=str)
+def test_a_repeated_step_is_two_ops_and_gives_the_checked_ones_bits(device, kind):
+    _, span = sequence(device, 260)
+    cache, checked = (poisoned_cache(2, 3, 64, device=device, **kind) for _ in range(2))
+    steps, ops = [span(nth, nth + 1) for nth in range(254, 260)], []
+    for each in (cache, checked):
+        each.append(*span(0, 254)[1:])
+    for step in steps[:5]:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            out = cache(*step)
+        ops = [event.name for event in profile.events() if event.cpu_parent is None]
+        assert same_bits(out, checked(*step, return_lse=False))
+    assert (ops, cache.length.item()) == (["fm_attn::cache_append", "fm_attn::attention"], 259)
+    if "capacity" in kind:
+        with pytest.raises(ValueError, match="capacity of 259"):
+            cache(*steps[5])
 
 
 def test_eager_steps_read_nothing_back(gpu):
@@ -193,6 +214,7 @@ def test_autocast_leaves_the_storage_alone(device):
         ({"sliding_window": 0}, ValueError, "sliding_window is 0"),
         ({"sliding_window": 9, "capacity": 8}, ValueError, "capacity is 8, but it must be at least 9"),
         ({"dtype": torch.float64}, TypeError, "torch.float64"),
+        ({"quantize": "int4"}, ValueError, "quantize is 'int4', but it must be 'int8' or None"),
     ],
 )
 def test_bad_construction(arguments, error, message):

@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+from caches import as_stored
 from support import SIMULATED, assert_accurate, make_inputs
 
 import torch_fm_attn as fa
@@ -116,6 +117,7 @@ def test_cuda_graphs(cuda, name):
 
 
 CACHES = {"fixed": ({"capacity": 80}, {}), "ring": ({"sliding_window": 8}, {"window_size": (7, 0)})}
+CACHES |= {f"int8 {kind}": (made | {"quantize": "int8"}, options) for kind, (made, options) in CACHES.items()}
 
 
 def check_steps(device, kind, chunks, make_steps):
@@ -129,7 +131,7 @@ def check_steps(device, kind, chunks, make_steps):
     cache = fa.KVCache(2, 1, 64, device=device, **made_with)
     steps = make_steps(cache, inputs[0])
     outs = [steps[nth % len(steps)](*step).clone() for nth, step in enumerate(inputs)]
-    assert_accurate(torch.cat(outs, dim=2), *whole, causal=True, **options)
+    assert_accurate(torch.cat(outs, dim=2), whole[0], *as_stored(cache, *whole[1:]), causal=True, **options)
     return cache
 
 

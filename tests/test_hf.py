@@ -197,6 +197,24 @@ def test_autocast_mixes_the_dtypes_that_reach_attention():
     torch.testing.assert_close(logits, expected, rtol=0, atol=0.02 * expected.abs().max().item())
 
 
+@pytest.mark.parametrize("capacity", [None, 20])
+@pytest.mark.parametrize("prompt_too", [True, False])
+def test_our_cache_under_autocast(capacity, prompt_too):
+    model, tokens = ours("gemma2"), torch.randint(2, VOCABULARY, (1, 9))
+    cache = hf.Cache(model.config, capacity)
+    with torch.no_grad():
+        with torch.autocast("cpu", torch.float16, enabled=prompt_too):
+            model(tokens[:, :6], past_key_values=cache)
+        with torch.autocast("cpu", torch.float16):
+            logits = torch.cat([model(part, past_key_values=cache).logits for part in tokens[:, 6:].split(2, 1)], 1)
+        expected = eager("gemma2")(tokens).logits[:, 6:]
+    torch.testing.assert_close(logits.float(), expected, rtol=0, atol=0.02 * expected.abs().max().item())
+    stored = [getattr(layer, "store", layer) for layer in cache.layers]
+    assert {rows.dtype for each in stored for rows in (each.keys, each.values)} == {
+        torch.float16 if prompt_too else torch.float32
+    }
+
+
 def test_a_cache_with_a_capacity_decodes_in_one_compiled_graph():
     torch.compiler.reset()
     counters.clear()

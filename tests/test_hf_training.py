@@ -137,3 +137,61 @@ def test_a_backward_into_a_caches_storage_is_refused(tokens, model_type, capacit
         ours(tokens, past_key_values=cache)
     with pytest.raises(NotImplementedError, match="for inference only"):
         step(ours, tokens, past_key_values=cache)
+
+
+def prefix_gradients(model, cache, tokens):
+    """With the first layer frozen, its new keys require no gradient but its stored ones do."""
+    model.requires_grad_(False)
+    prefix = torch.randn(2, 2, 2, 2, 3, 16, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    for layer, (keys, values) in enumerate(prefix):
+        cache.update(keys, values, layer)
+    model(tokens, past_key_values=cache).logits.square().sum().backward()
+    return dict(enumerate(prefix.grad))
+
+
+def test_a_growing_cache_passes_gradients_to_a_prefix(tokens):
+    eager, ours = model_pair("llama")
+    expected = prefix_gradients(eager, transformers.DynamicCache(config=eager.config), tokens)
+    assert_close(prefix_gradients(ours, hf.Cache(ours.config), tokens), expected)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind"), [("llama", {"capacity": 30}), ("llama", {"quantize": "int8"}), ("gemma2", {})], ids=str
+)
+def test_other_layers_refuse_the_gradient_of_a_prefix(tokens, model_type, kind):
+    _, ours = model_pair(model_type)
+    with pytest.raises(NotImplementedError):
+        prefix_gradients(ours, hf.Cache(ours.config, **kind), tokens)
+
+
+def test_a_growing_cache_keeps_the_keys_that_an_earlier_chunks_backward_needs(tokens):
+    gradients = []
+    for model, make_cache in zip(model_pair("llama"), (transformers.DynamicCache, hf.Cache), strict=True):
+        weight = model.requires_grad_(False).model.layers[0].self_attn.q_proj.weight.requires_grad_()
+        cache = make_cache(config=model.config)
+        sum(model(chunk, past_key_values=cache).logits.square().sum() for chunk in tokens.split(6, dim=1)).backward()
+        gradients.append({"q_proj": weight.grad})
+    assert_close(*gradients)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_no_graph_hangs_on_a_caches_buffers(tokens, quantize):
+    _, ours = model_pair("gemma2")
+    cache = hf.Cache(ours.config, 30, quantize)
+    for chunk in tokens.split(10, dim=1):
+        ours(chunk, past_key_values=cache)
+    assert not [buffer for layer in cache.layers for buffer in layer.store.buffers() if buffer.requires_grad]
+    assert copy.deepcopy(cache).get_seq_length() == 11
+
+
+@pytest.mark.parametrize("inputs", [{}, {"attention_mask": torch.ones(2, 11)}], ids=["varlen", "as a mask"])
+def test_starts_that_cover_only_part_of_the_batch_are_refused_or_give_nan(device, tokens, inputs):
+    _, ours = model_pair("llama", device)
+    given = inputs | {"input_ids": tokens, "cu_seq_lens_q": STARTS[:3]}
+    given = {name: tensor.to(device) for name, tensor in given.items()}
+    if device == "cpu":
+        with pytest.raises(ValueError, match="cu_seq_lens_q ends at 11, but it must cover .* 2 x 11 tokens"):
+            ours(**given, use_cache=False)
+        torch.compiler.reset()
+        ours.compile(backend="eager", fullgraph=True)
+    assert ours(**given, use_cache=False).logits.isnan().all()

@@ -1,11 +1,13 @@
 """Pretrained models give the same results as with stock attention. The first run downloads them."""
 
+import pydoc_data.topics
 import runpy
 
 import pytest
 import torch
 import transformers
 from support import ROOT, SIMULATED
+from test_hf import Spy
 from tiny_models import generated_logits
 
 from torch_fm_attn import hf
@@ -31,6 +33,31 @@ def test_smollm2(device):
     generated = generated_logits(model, inputs, 3, past_key_values=hf.Cache(model.config))
     assert calls >= model.config.num_hidden_layers
     torch.testing.assert_close((prefilled, generated), expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.long
+def test_an_int8_cache_raises_smollm2s_perplexity_by_under_one_percent(device):
+    """On 4096 tokens of Python's reference manual, which comes with Python."""
+    if device == "mps" and SIMULATED:
+        pytest.skip("too much work for the simulator")
+    text = "\n".join(pydoc_data.topics.topics[topic] for topic in ("execmodel", "objects", "exceptions", "types"))
+    passages = transformers.AutoTokenizer.from_pretrained(SMOLLM2)(text, return_tensors="pt").input_ids[0, :4096]
+    model = hf.enable(transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32).to(device))
+
+    def perplexity(quantize):
+        losses = []
+        for passage in passages.view(2, 1, 2048).to(device):
+            cache = hf.Cache(model.config, quantize=quantize)
+            losses.append(model(passage, labels=passage, past_key_values=cache).loss.cpu())
+        return torch.stack(losses).mean().exp().item()
+
+    with torch.no_grad():
+        plain = perplexity(None)
+        with Spy() as spy:
+            quantised = perplexity("int8")
+    print(f"perplexity {plain:.4f}, and {quantised:.4f} with int8: {quantised / plain - 1:+.3%}")
+    assert [call["k"].dtype for call in spy.calls] == [torch.int8] * 2 * model.config.num_hidden_layers
+    assert quantised < 1.01 * plain
 
 
 @pytest.mark.long

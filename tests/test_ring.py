@@ -5,9 +5,8 @@ import random
 
 import pytest
 import torch
+from caches import poisoned_cache
 from support import DTYPES, assert_accurate, make_inputs, on_device, same_bits
-
-import torch_fm_attn as fa
 
 
 class Sequence:
@@ -15,9 +14,7 @@ class Sequence:
 
     def __init__(self, device, window, capacity=None, dtype=torch.float32, wrap=lambda function: function):
         self.device, self.dtype, self.window = device, dtype, (window - 1, 0)
-        self.cache = fa.KVCache(2, 1, 64, capacity, sliding_window=window, dtype=dtype, device=device)
-        self.cache.keys.fill_(torch.nan)
-        self.cache.values.fill_(torch.nan)
+        self.cache = poisoned_cache(2, 1, 64, capacity, sliding_window=window, dtype=dtype, device=device)
         self.call = wrap(self.cache)
         self.k = self.v = torch.zeros(2, 1, 0, 64, dtype=dtype)
 

@@ -4,16 +4,15 @@ import torch
 from torch import Tensor
 
 from ._arguments import are_plain, flag
-from ._attention import attention_op, call_op, needs_gradient, op_arguments, run_op
+from ._attention import attention_op, needs_gradient, op_arguments, run_op
 from ._inference_only import depending_on, detached
 from ._padding import trimmed
-from ._ring import Ring, counted_from
+from ._ring import LAST_POSITION, Ring, counted_from
 from ._slots import Slots
 from ._store import KVStore
+from ._usual_step import UsualStep, kind_of
 
 _OPTIONS = ("scale", "softcap", "sinks", "alibi_slopes", "kv_start", "return_lse", "window_size", "mask")
-_ARGUMENT_NAMES = [argument.name for argument in attention_op._schema.arguments]
-_AFTER_KV_LEN, _EXPONENTS = _ARGUMENT_NAMES.index("kv_len") + 1, _ARGUMENT_NAMES.index("k_exponents")
 
 
 class KVCache(KVStore):
@@ -37,26 +36,20 @@ class KVCache(KVStore):
         length: An int32 scalar on the device: the tokens appended so far.
     """
 
-    # What the last eager step without options was given, and its attention's arguments after kv_len.
-    _usual_step: tuple[Any, ...] = (None, ())
+    _usual_step = UsualStep()
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         """Appends k and v, then attends q with `attend`'s options. A refused call leaves the cache unchanged."""
         length = self._known_length()
-        if length is None or options or not are_plain(q, k, v) or needs_gradient((q, k, v)):
+        if length is None or options or not are_plain(q, k, v) or q.requires_grad or k.requires_grad or v.requires_grad:
             return self._checked_step(q, k, v, length, options)
-        # The checks take longer than a short decode. A step like the last can fail only in the append, which is first.
-        shape = k.shape
-        kind = (q.shape, shape, q.dtype, k.dtype, q.device, k.device, self._buffers["_number"].dtype)
-        usual_kind, other_arguments = self._usual_step
-        if kind != usual_kind:
+        usual, buffers = self._usual_step, self._buffers
+        kind = kind_of(q, k, buffers)
+        if kind != usual.kind or length > usual.last_start:
             return self._checked_step(q, k, v, length, options, kind)
-        tokens = shape[2]
-        slots = self._with_room(length, tokens)
-        self._write(slots, k, v, length)
-        self._advance(length, tokens)
-        arguments = (q, slots.keys, slots.values, True, self.head_dim**-0.5, length + tokens, *other_arguments)
-        return call_op(attention_op, (*arguments, *(slots.exponents or ())))[0]
+        out = usual.repeat(q, k, v, buffers, length)
+        self._host_length.note(buffers["length"], length + usual.tokens)
+        return out
 
     def attend(self, q: Tensor, **options: Any) -> Any:
         """Attends q [B, H, T, D], the last T tokens appended.
@@ -76,7 +69,7 @@ class KVCache(KVStore):
     ) -> Any:
         """With a `kind`, `forward` may repeat it unchecked."""
         sources = k, v
-        q, (k, v) = self._stored("q", q), detached((self._stored("k", k), self._stored("v", v)))
+        q, (k, v) = self._stored("q", q), self._new_rows(k, v)
         queries, tokens, ring = q.shape[2], k.shape[2], self._ring
         slots = self._with_room(length, tokens)
         if ring and queries <= tokens and ring.may_overwrite_own_keys(length, tokens, queries):
@@ -92,7 +85,8 @@ class KVCache(KVStore):
         result = self._run(arguments, options)
         self._advance(length, tokens)
         if kind and self._can_repeat(queries, tokens):
-            self._usual_step = kind, arguments[_AFTER_KV_LEN:_EXPONENTS]
+            room = LAST_POSITION if ring else slots.keys.shape[2]
+            self._usual_step = UsualStep.of(kind, room, ring is not None, arguments)
         return depending_on(result, *sources)
 
     def _can_repeat(self, queries: int, tokens: int) -> bool:

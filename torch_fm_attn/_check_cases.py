@@ -44,7 +44,7 @@ def _through_a_cache(
 
 
 def _int8(q: Tensor, k: Tensor, v: Tensor, causal: bool, **options: Any) -> Tensor:
-    cache = KVCache(*k.shape[:2], k.shape[3], quantize="int8", dtype=k.dtype, device=k.device)
+    cache = KVCache(k.shape[0], k.shape[1], k.shape[3], quantize="int8", dtype=k.dtype, device=k.device)
     cache.append(k, v)
     out: Tensor = cache.attend(q, **options)
     return out
@@ -61,7 +61,9 @@ def _paged(q: Tensor, k: Tensor, v: Tensor, page_size: int, **options: Any) -> T
     table = torch.arange(pages, 0, -1).view(-1, batch).T.contiguous().int().to(k.device)
     pools = [k.new_full((pages + 1, kv_heads, page_size, dim), torch.nan) for _ in "kv"]
     torch.ops.fm_attn.cache_append(k, v, *pools, block_table=table)
-    return attention(q, pools[0], pools[1], block_table=table, **{"kv_len": keys} | options)
+    options.setdefault("kv_len", keys)
+    out: Tensor = attention(q, pools[0], pools[1], block_table=table, **options)
+    return out
 
 
 def _rotated(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:

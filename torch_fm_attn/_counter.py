@@ -14,7 +14,7 @@ class HostCopy:
         self.in_graph = False  # a graph may change the counter unseen, at any time from then on
 
     def read(self, counter: Tensor) -> int:
-        if self.in_graph or counter is not self.tensor or counter.is_inference() or counter._version != self.version:
+        if self.in_graph or counter is not self.tensor or self.version < 0 or counter._version != self.version:
             self.note(counter, int(counter))
         return self.value
 

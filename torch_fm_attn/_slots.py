@@ -10,7 +10,7 @@ from ._arguments import MAX_TOKENS
 from ._attention import call_op
 from .reference import CODE_GROUP, NAN_EXPONENT
 
-_append_op = torch.ops.fm_attn.cache_append.default
+append_op = torch.ops.fm_attn.cache_append.default
 
 
 class Slots(NamedTuple):
@@ -47,7 +47,7 @@ class Slots(NamedTuple):
         """With an int position, the same launch can set `length` to where the new rows end."""
         keys, values, key_exponents, value_exponents = self
         start = (0, position) if type(position) is not int and isinstance(position, Tensor) else (position, None)
-        call_op(_append_op, (k, v, keys, values, *start, ring, length, key_exponents, value_exponents))
+        call_op(append_op, (k, v, keys, values, *start, ring, length, key_exponents, value_exponents))
 
     def reorder(self, rows: Tensor, is_valid: Tensor) -> None:
         """Batch row i becomes what row `rows[i]` was, or NaN unless `is_valid[i]`."""

@@ -23,6 +23,10 @@ def checked_quantize(quantize: str | None) -> str | None:
     return quantize
 
 
+def _is_capturing(buffer: Tensor) -> bool:
+    return buffer.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 class KVStore(nn.Module):
     """A `KVCache` without the attention.
 
@@ -90,7 +94,7 @@ class KVStore(nn.Module):
     def append(self, k: Tensor, v: Tensor) -> None:
         """Appends k [B, Hkv, T, D] and v [B, Hkv, T, Dv]."""
         length = self._known_length()
-        k, v = detached((self._stored("k", k), self._stored("v", v)))
+        k, v = self._new_rows(k, v)
         self._write(self._with_room(length, k.shape[2]), k, v, length)
         self._advance(length, k.shape[2])
 
@@ -146,10 +150,7 @@ class KVStore(nn.Module):
 
     def _joins_graph(self) -> bool:
         """Whether this call is being traced or captured."""
-        if not (
-            torch.compiler.is_compiling()
-            or (self._buffers["length"].is_cuda and torch.cuda.is_current_stream_capturing())
-        ):
+        if not (torch.compiler.is_compiling() or _is_capturing(self._buffers["length"])):
             return False
         if self.capacity is None:
             if torch.compiler.is_dynamo_compiling():
@@ -184,6 +185,9 @@ class KVStore(nn.Module):
         if rows.dtype != number.dtype:
             raise TypeError(f"{name} has dtype {rows.dtype}, but it must match the cache's, {number.dtype}")
         return padded(name, rows, self.value_dim if name == "v" else self.head_dim)
+
+    def _new_rows(self, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        return detached((self._stored("k", k), self._stored("v", v)))
 
     def _with_room(self, length: int | None, tokens: int) -> Slots:
         """The slots, or a larger copy that `_write` will adopt."""

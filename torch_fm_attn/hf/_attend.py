@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .._arguments import dropout_arguments, operands
 from .._attention import attention_op, call_op, op_arguments
 from .._drop_in import top_left_causal
+from ._codes import Codes, attend_codes, query_for
 from ._masks import OUT_OF_ORDER, Mask
 from ._packing import Packing
 from ._support import NAME
@@ -30,7 +31,7 @@ def _name_of(module: nn.Module) -> str:
 
 
 def _mask_options(
-    module: nn.Module, mask: Mask | Tensor | None, causal: bool | None, q: Tensor, k: Tensor
+    module: nn.Module, mask: Mask | Tensor | None, causal: bool | None, q: Tensor, k: Tensor | Codes
 ) -> dict[str, Any]:
     if isinstance(mask, Mask):
         if mask.keys is not None and mask.keys != k.shape[2]:
@@ -57,7 +58,7 @@ def _with_bias(mask: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> 
 
 
 def _packing(
-    module: nn.Module, mask: Mask | Tensor | None, q: Tensor, k: Tensor, keywords: dict[str, Any]
+    module: nn.Module, mask: Mask | Tensor | None, q: Tensor, k: Tensor | Codes, keywords: dict[str, Any]
 ) -> Packing | None:
     if keywords.get("cu_seq_lens_q") is None:
         return mask.packing if isinstance(mask, Mask) else None
@@ -66,7 +67,7 @@ def _packing(
             f"{_name_of(module)} passes cu_seq_lens_q with {q.shape[2]} queries and {k.shape[2]} keys, but {NAME} "
             "takes packed sequences only in self-attention with no earlier tokens"
         )
-    return Packing.of_keywords(keywords, q.shape[2])
+    return Packing.of_keywords(keywords, q.shape[0], q.shape[2])
 
 
 def _within(mask: Tensor | None, shown: Tensor) -> Tensor:
@@ -76,8 +77,8 @@ def _within(mask: Tensor | None, shown: Tensor) -> Tensor:
 def attend(
     module: nn.Module,
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: Any,  # a tensor, or the Codes of a quantised cache
+    value: Any,
     attention_mask: Mask | Tensor | None,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -92,18 +93,22 @@ def attend(
             shown = "" if isinstance(given, Tensor) else f"={given!r}"
             raise ValueError(f"{_name_of(module)} passes {name}{shown} to its attention, which {NAME} does not support")
 
-    q, k, v = operands(query, key, value)
+    is_quantised = type(key) is Codes
+    q, k, v = (query_for(key, query), key, value) if is_quantised else operands(query, key, value)
     options = _mask_options(module, attention_mask, is_causal, query, key)
     packing = _packing(module, attention_mask, query, key, keywords)
     if packing is not None:
-        if position_bias is None and "mask" not in options and "kv_start" not in options:
+        if position_bias is None and "mask" not in options and "kv_start" not in options and not is_quantised:
             reach = {name: options[name] for name in ("causal", "window_size") if name in options}
-            return packing.attend(
-                q, k, v, scale=scaling, softcap=softcap, sinks=s_aux, dropout_p=dropout, **reach
-            ), None
+            out = packing.attend(q, k, v, scale=scaling, softcap=softcap, sinks=s_aux, dropout_p=dropout, **reach)
+            return packing.vouched_for(out), None
         options = options | {"mask": _within(options.get("mask"), packing.as_mask(q.shape[0], q.shape[2]))}
     if position_bias is not None or "mask" in options:
         options = options | {"mask": _with_bias(options.get("mask"), position_bias, q.dtype)}
     lottery = dropout_arguments(dropout, q) if dropout else ()
-    arguments = op_arguments(q, k, v, scale=scaling, softcap=softcap, sinks=s_aux, dropout=lottery, **options)
-    return call_op(attention_op, arguments)[0].transpose(1, 2).contiguous(), None
+    if is_quantised:
+        out = attend_codes(q, key, value, scaling, softcap=softcap, sinks=s_aux, dropout=lottery, **options)
+    else:
+        arguments = op_arguments(q, k, v, scale=scaling, softcap=softcap, sinks=s_aux, dropout=lottery, **options)
+        out = call_op(attention_op, arguments)[0]
+    return (out if packing is None else packing.vouched_for(out)).transpose(1, 2).contiguous(), None

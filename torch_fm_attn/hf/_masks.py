@@ -1,7 +1,7 @@
 """Turns transformers' mask functions into `attention`'s options. Lengths stand in for a tensor wherever they can."""
 
 import inspect
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from transformers.masking_utils import (
     sliding_window_causal_mask_function,
 )
 
+from ._opaque import Opaque
 from ._packing import Packing
 from ._support import NAME
 
@@ -20,13 +21,10 @@ OUT_OF_ORDER = "fm_attn_out_of_order"  # an attribute that marks a ring's keys, 
 _SLIDING: Any = sliding_window_causal_mask_function(1)
 
 
-class MaskTouched(AttributeError, ValueError):
-    """It is an AttributeError too, so that `hasattr` still works."""
+class Mask(Opaque):
+    """Travels in place of a mask tensor."""
 
-
-class Mask:
-    """Travels in place of a mask tensor. A model that computes with it is refused, as it could misread one."""
-
+    offence = f"works on its attention mask itself, so it cannot use {NAME}"
     ndim = 4  # transformers takes anything of this rank as a finished mask
 
     def __init__(
@@ -36,22 +34,6 @@ class Mask:
         self.options = options
         self.keys = keys  # how many the lengths count on
         self.packing = packing
-
-    def _refuse(self, *operands: object) -> NoReturn:
-        raise MaskTouched(f"model type {self.model_type!r} works on its attention mask itself, so it cannot use {NAME}")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__") or name == "model_type":
-            raise AttributeError(name)
-        self._refuse()
-
-    __getitem__ = __invert__ = __add__ = __radd__ = __rsub__ = __mul__ = __rmul__ = __and__ = __rand__ = _refuse
-    __or__ = __ror__ = __lt__ = __gt__ = _refuse
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> NoReturn:
-        operands = torch.utils._pytree.tree_leaves((arguments, keywords))
-        next(operand for operand in operands if isinstance(operand, cls))._refuse()
 
 
 def _is_plain_sliding(mask_function: Any, ring: bool, others: dict[str, Any]) -> bool:

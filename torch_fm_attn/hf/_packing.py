@@ -14,6 +14,7 @@ class Packing(NamedTuple):
     query_starts: Tensor
     key_starts: Tensor
     longest: int
+    covers_batch: Tensor | None = None  # a bool scalar, where the host cannot know
 
     @classmethod
     def of_labels(cls, labels: Tensor) -> "Packing":
@@ -25,11 +26,22 @@ class Packing(NamedTuple):
         return cls(on_device, on_device, int(starts.diff().max()))
 
     @classmethod
-    def of_keywords(cls, keywords: dict[str, Any], tokens: int) -> "Packing":
-        starts = keywords["cu_seq_lens_q"], keywords.get("cu_seq_lens_k")
+    def of_keywords(cls, keywords: dict[str, Any], batch: int, tokens: int) -> "Packing":
+        queries, keys = keywords["cu_seq_lens_q"], keywords.get("cu_seq_lens_k")
+        keys = queries if keys is None else keys
         bounds = [keywords.get(name) for name in ("max_length_q", "max_length_k")]
         longest = max([bound if isinstance(bound, int) else tokens for bound in bounds])  # a tensor would take a read
-        return cls(starts[0], starts[0] if starts[1] is None else starts[1], longest)
+        if not queries.is_cpu or torch.compiler.is_compiling():
+            return cls(queries, keys, longest, (queries[-1] == batch * tokens) & (keys[-1] == batch * tokens))
+        for name, starts in (("cu_seq_lens_q", queries), ("cu_seq_lens_k", keys)):
+            if starts[-1] != batch * tokens:
+                whole = f"the flattened batch of {batch} x {tokens} tokens"
+                raise ValueError(f"{name} ends at {int(starts[-1])}, but it must cover {whole}")
+        return cls(queries, keys, longest)
+
+    def vouched_for(self, out: Tensor) -> Tensor:
+        """NaN if the sequences leave tokens out, whose zeros would pass for results."""
+        return out if self.covers_batch is None else out.where(self.covers_batch, torch.nan)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         """Takes [B, heads, T, D], and gives [B, T, H, Dv]."""
