@@ -122,6 +122,13 @@ def test_computing_with_the_cached_keys_is_refused(use):
         use(keys)
 
 
+@pytest.mark.parametrize(("model_type", "offence"), [("deepseek_v3", "works on"), ("mllama", "reads a cache layer")])
+def test_a_model_that_needs_its_cached_keys_is_refused_by_name(model_type, offence):
+    model = tiny_model(model_type, "fm_attn")
+    with pytest.raises(ValueError, match=f"'{model_type}.*' {offence}"):
+        generated_logits(model, left_padded(9), 2, past_key_values=hf.Cache(model.config, quantize="int8"))
+
+
 def test_what_cannot_be_quantised_is_refused():
     with pytest.raises(ValueError, match="quantize is 'int4'"):
         hf.Cache(eager("llama").config, quantize="int4")

@@ -190,7 +190,7 @@ def test_starts_that_cover_only_part_of_the_batch_are_refused_or_give_nan(device
     given = inputs | {"input_ids": tokens, "cu_seq_lens_q": STARTS[:3]}
     given = {name: tensor.to(device) for name, tensor in given.items()}
     if device == "cpu":
-        with pytest.raises(ValueError, match="cu_seq_lens_q ends at 11, but it must cover .* 2 x 11 tokens"):
+        with pytest.raises(ValueError, match=r"cu_seq_lens_q ends at 11, but it must cover .* 2 x 11 tokens"):
             ours(**given, use_cache=False)
         torch.compiler.reset()
         ours.compile(backend="eager", fullgraph=True)

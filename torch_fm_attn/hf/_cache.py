@@ -14,6 +14,7 @@ from .._slots import Slots, grown
 from .._store import KVStore, checked_quantize
 from ._codes import Codes
 from ._masks import OUT_OF_ORDER
+from ._opaque import Opaque
 from ._support import NAME
 
 _append = torch.ops.fm_attn.cache_append.default
@@ -62,9 +63,20 @@ class _GrowingLayer(DynamicLayer):
             self.buffers = grown(self.keys.detach(), tokens), grown(self.values.detach(), tokens)
 
 
+class _Private(Opaque):
+    """A layer's `keys` and `values`, where its buffers have free slots, a ring's order or codes."""
+
+    offence = "reads a cache layer's keys or values itself, so it cannot use hf.Cache's rings, capacity or quantize"
+
+    def __init__(self, model_type: str) -> None:
+        self.model_type = model_type
+
+
 class _StoreLayer(CacheLayerMixin):
     """A `KVStore`, made when the first keys show its sizes. With a capacity its buffers never move."""
 
+    keys: Any
+    values: Any
     is_sliding = False
     is_croppable = True
 
@@ -81,7 +93,7 @@ class _StoreLayer(CacheLayerMixin):
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         batch, kv_heads, _, head_dim = key_states.shape
         kind: dict[str, Any] = {"dtype": autocast_dtype(key_states) or key_states.dtype, "device": key_states.device}
-        sizes = self._sizes() | {"value_dim": value_states.shape[3]}
+        sizes: dict[str, Any] = self._sizes() | {"value_dim": value_states.shape[3]}
         self.store = KVStore(batch, kv_heads, head_dim, quantize=self.quantize, **sizes, **kind)
         with torch.inference_mode(False):
             self.cut_gradients = torch.zeros((), requires_grad=True, **kind)  # stands for the rows that required one
@@ -89,6 +101,7 @@ class _StoreLayer(CacheLayerMixin):
             for buffer in self.store.buffers():
                 buffer.zero_()  # a mask hides the free slots, but does not keep them from being read
                 torch._dynamo.mark_static_address(buffer)
+        self.keys = self.values = _Private(self.model_type)
         self.is_initialized = True
 
     def _receive(self, key_states: Tensor, value_states: Tensor) -> None:
