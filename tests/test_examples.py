@@ -1,11 +1,16 @@
 """The examples, run as a user runs them."""
 
+import importlib
+import math
 import os
 import subprocess
 import sys
 
 import pytest
+import torch
 from support import ROOT, SIMULATED
+
+import torch_fm_attn as fa
 
 
 def run_example(name, *arguments):
@@ -18,6 +23,28 @@ def test_the_decoder_agrees_with_stock_attention_and_times_only_real_devices(dev
     printed = run_example("decoder.py", "--device", device, "--prompt", "40", "--steps", "3")
     assert "The logits agree" in printed
     assert ("ms per token" in printed) != (device == "mps" and SIMULATED)
+
+
+def test_each_served_request_gets_the_logits_that_it_gets_alone(device, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    serve = importlib.import_module("serve")
+    model = serve.Decoder().requires_grad_(False)
+    lengths = [(40, 2), (3, 5), (15, 3), (17, 2)]  # of each prompt, and of its answer
+    requests = [serve.Request(torch.randint(512, (prompt,)).tolist(), prompt + answer) for prompt, answer in lengths]
+    pools = torch.full((serve.LAYERS, 2, 5, serve.KV_HEADS, serve.PAGE_SIZE, serve.HEAD_DIM), math.nan).to(device)
+    steps = [list(map(requests.index, running)) for running in serve.serve(model.to(device), pools, requests)]
+    assert steps == [[0, 1]] * 3 + [[1, 2, 3]] * 2 + [[2]]
+    assert set(requests[0].pages) & set(requests[2].pages)
+
+    model = model.cpu().double()
+    for request, (prompt, _) in zip(requests, lengths, strict=True):
+        alone = [lambda q, k, v: fa.reference.attention(q, k, v, causal=True)[0]] * serve.LAYERS
+        expected = [model(torch.tensor([request.tokens[:end]]), alone) for end in range(prompt, request.final_length)]
+        torch.testing.assert_close(torch.stack(request.logits).double(), torch.cat(expected), rtol=0, atol=2e-5)
+
+
+def test_serve_runs():
+    assert "The logits agree" in run_example("serve.py", "--device", "cpu", "--requests", "5", "--pages", "9")
 
 
 def test_generate_answers_a_question():

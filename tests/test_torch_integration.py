@@ -29,6 +29,10 @@ def samples(device):
     states = rand(9, 2), rand(9, 2).abs(), rand(9, 2, 64)
     packed = rand(7, 9, 64), rand(9, 3, 64), rand(9, 3, 32), index([0, 2, 6]), index([0, 5, 9]), 4, 5
     dropout = 0.3, torch.tensor(-77).to(device)
+    pools, table = (rand(5, 3, 16, 64), rand(5, 16, 3, 32).transpose(1, 2)), index([[4, 0], [2, 1]])
+    unbiased = -1, -1, None, None, None
+    paged = True, None, None, index([7, 20]), 0, None, None, *unbiased, True, False, 0.0, None, table, None, None, 2
+    appended, angles = (rand(2, 3, 2, 64), rand(2, 3, 2, 32)), (rand(30, 8), rand(30, 8))
     forwards = {
         "attention": [
             (q, k, v),
@@ -37,8 +41,13 @@ def samples(device):
             (q, k, v, False, None, None, None, 0, None, rand(5, 20), 4, 2, 30.0, rand(9), rand(2, 9)),
             (q, k, v, True, None, None, index(45), 0, None, None, 7, 0, None, None, None, False, True),
             (q, k, v, True, None, None, None, 0, None, rand(5, 20), -1, -1, None, None, None, True, False, *dropout),
+            (q, *pools, *paged),
         ],
-        "varlen_attention": [(*packed, True), (*packed, False, None, None, None, 3, 1, 9.0, rand(9), None, *dropout)],
+        "varlen_attention": [
+            (*packed, True),
+            (*packed, False, None, None, None, 3, 1, 9.0, rand(9), None, *dropout),
+            (packed[0], *pools, packed[3], None, 4, 20, True, None, None, index([7, 20]), *unbiased, 0.0, None, table),
+        ],
     }
 
     def backward(name, nth, mask_shape=None):
@@ -57,7 +66,11 @@ def samples(device):
     return forwards | {
         "attention_backward": [backward("attention", 0), backward("attention", 5, [5, 20])],
         "varlen_attention_backward": [backward("varlen_attention", nth) for nth in (0, 1)],
-        "cache_append": [(rand(2, 3, 2, 64), rand(2, 3, 2, 32), k, v, 0, index(19), ring) for ring in (False, True)],
+        "cache_append": [
+            *((*appended, k, v, 0, index(19), ring) for ring in (False, True)),
+            (*appended, *pools, 0, index([15, 3]), False, None, None, None, table, *angles, True),
+        ],
+        "rotate": [(q, *angles, 3), (q.contiguous(), *angles, 0, index([29, 0]), True, False)],
         "kv_append": [(*new, *caches, 19), (*new, *caches, 0, index(19))],
         "flash_decode": [(rand(9, 64), *caches, *states, 2, 16, *length) for length in ((20,), (0, index(20)))],
         "flash_decode_reduce": [(*states, rand(9, 64))],

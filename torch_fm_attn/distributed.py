@@ -17,22 +17,26 @@ from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 from . import _rules  # noqa: F401
 
 _BATCH, _HEADS = 0, 1
+_STORAGE = ("k", "v", "k_exponents", "v_exponents")
 
 # Where each argument has its batch and its heads. They count from the end, as broadcasting does.
 _AXES = {
-    **dict.fromkeys(("q", "k", "v", "mask", "out", "grad_out"), (-4, -3)),
+    **dict.fromkeys(("q", "mask", "out", "grad_out", *_STORAGE), (-4, -3)),
     **dict.fromkeys(("row_max", "row_log_sum", "grad_lse"), (-3, -2)),
     "kv_len_tensor": (-1, None),
     "kv_start_tensor": (-1, None),
+    "block_table": (-2, None),
     "sinks": (None, -1),
     "alibi_slopes": (-2, -1),
 }
-_NEVER_BROADCAST = ("q", "out", "grad_out", "row_max", "row_log_sum", "grad_lse")
+_NEVER_BROADCAST = ("q", "out", "grad_out", "row_max", "row_log_sum", "grad_lse", "block_table")
 
 
-def _placement(name: str, shape: torch.Size, split: int) -> Placement:
-    """Every rank needs all of an argument that broadcasts along the split."""
-    axis = _AXES[name][split]
+def _placement(name: str, shapes: dict[str, torch.Size], split: int) -> Placement:
+    """Every rank needs all of an argument that broadcasts along the split. Any batch row may name any page."""
+    axis, shape = _AXES[name][split], shapes[name]
+    if split == _BATCH and name in _STORAGE and "block_table" in shapes:
+        return Replicate()
     if axis is None or len(shape) < -axis or (name not in _NEVER_BROADCAST and shape[axis] == 1):
         return Replicate()
     return Shard(len(shape) + axis)
@@ -55,7 +59,7 @@ def _attention(call: OpSchema) -> OpStrategy:
     results = len(schema.returns)
     choices: list[list[Any]] = [[Replicate()] * (results + len(shapes))]
     for split in (_BATCH, _HEADS):
-        choices.append([Shard(split)] * results + [_placement(name, shape, split) for name, shape in shapes.items()])
+        choices.append([Shard(split)] * results + [_placement(name, shapes, split) for name in shapes])
     # The public `register_sharding` cannot refuse a combination, such as two mesh axes that together cut a group.
     layouts = expand_to_full_mesh_op_strategy(call.get_mesh_from_args(), call, choices, input_index=results)
     return OpStrategy([layout for layout in layouts.strategies if _keeps_groups_whole(layout)])
@@ -66,17 +70,17 @@ def sharded_backward(*arguments: Any) -> list[Tensor | None]:
     op = torch.ops.fm_attn.attention_backward.default
     given = dict(zip((argument.name for argument in op._schema.arguments), arguments, strict=True))
     mesh, splits = given["row_max"].device_mesh, given["row_max"].placements
+    shapes = {name: value.shape for name, value in given.items() if isinstance(value, Tensor)}
 
     def placements(name: str) -> list[Placement]:
-        return [_placement(name, given[name].shape, split.dim) if split.is_shard() else split for split in splits]
+        return [_placement(name, shapes, split.dim) if split.is_shard() else split for split in splits]
 
     def joined(name: str, local: Tensor) -> Tensor:
         """Of an argument that they all have whole, ranks that split the work each hold one term of the gradient."""
         pairs = zip(splits, placements(name), strict=True)
         placed = [Partial() if split.is_shard() and own.is_replicate() else own for split, own in pairs]
-        shape = given[name].shape
-        strides = tuple(make_contiguous_strides_for(shape))
-        return DTensor.from_local(local.contiguous(), mesh, placed, shape=shape, stride=strides)
+        strides = tuple(make_contiguous_strides_for(shapes[name]))
+        return DTensor.from_local(local.contiguous(), mesh, placed, shape=shapes[name], stride=strides)
 
     local = {
         name: value.redistribute(mesh, placements(name)).to_local() if isinstance(value, DTensor) else value

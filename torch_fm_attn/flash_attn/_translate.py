@@ -1,0 +1,39 @@
+"""flash-attn's conventions, turned into ours."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._arguments import flag, integer, number, optional_number, require_rank, require_tensors
+
+
+def heads_first(name: str, rows: Tensor) -> Tensor:
+    require_tensors(**{name: rows})
+    require_rank(name, rows, "batch or pages", "tokens", "heads", "head size")
+    return rows.transpose(1, 2)
+
+
+def tokens_first(out: Tensor) -> Tensor:
+    """Callers `view` the result. It needs a copy only if q had its heads outside its tokens in memory."""
+    return out.transpose(1, 2).contiguous()
+
+
+def switch(name: str, value: object) -> bool:
+    """flash-attn takes 0 and 1 too."""
+    return flag(name, bool(value) if type(value) is int else value)
+
+
+def scoring_options(
+    softmax_scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float, alibi_slopes: Tensor | None
+) -> dict[str, Any]:
+    """`attention`'s options. Any negative side of a window is open, and a softcap that is not positive is off."""
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+        raise TypeError(f"window_size is {window_size!r}, but it must be the pair (left, right)")
+    left, right = integer("window_size[0]", window_size[0]), integer("window_size[1]", window_size[1])
+    return {
+        "scale": optional_number("softmax_scale", softmax_scale),
+        "causal": switch("causal", causal),
+        "window_size": None if left < 0 and right < 0 else (max(left, -1), max(right, -1)),
+        "softcap": None if number("softcap", softcap) <= 0 else softcap,
+        "alibi_slopes": alibi_slopes,
+    }
