@@ -59,10 +59,8 @@ class Batch:
         new_keys, new_values = k.transpose(0, 2), v.transpose(0, 2)
         fa.append_kv(keys, values, new_keys, new_values, self.slot_of_token, block_table=self.page_of_token)
         longest = max(map(len, self.spans)), max(span.stop for span in self.spans)
-        paging = {"block_table": self.block_table, "kv_len": self.lengths}
-        out = fa.varlen_attention(
-            q[0].transpose(0, 1), keys, values, self.starts, None, *longest, causal=True, **paging
-        )
+        options: dict = {"block_table": self.block_table, "kv_len": self.lengths, "causal": True}
+        out = fa.varlen_attention(q[0].transpose(0, 1), keys, values, self.starts, None, *longest, **options)
         return out.transpose(0, 1)[None]
 
 

@@ -176,6 +176,18 @@ def test_compiled_attention_on_strided_inputs_of_changing_size(device):
     assert counter.frame_count == 1
 
 
+@torch._inductor.config.patch(fx_graph_cache=False)
+def test_a_compiled_write_to_a_view_of_dynamic_shape_lands_in_that_view():
+    def append(keys, values, new):
+        ops.kv_append(new, new, keys[1], values[2], 4)
+
+    caches, new = [torch.zeros(3, 2, 5, 64) for _ in "kv"], uniform(1, 2, 64)
+    expected = [cache.clone() for cache in caches]
+    append(*expected, new)
+    torch.compile(append, fullgraph=True, dynamic=True)(*caches, new)
+    assert all(map(same_bits, caches, expected))
+
+
 def steps(device, count):
     whole = [tensor.to(device) for tensor in make_inputs((3, 1, 64), count, count, batch=1, peaked=True)]
     return whole, [

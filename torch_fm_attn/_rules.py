@@ -1,5 +1,6 @@
 """The ops' fake implementations. Importing this also registers their autograd rules."""
 
+import functools
 from typing import Any
 
 import torch
@@ -93,9 +94,24 @@ for _name in ("attention_backward", "varlen_attention_backward"):
     torch.library.register_fake(f"fm_attn::{_name}", _gradients)
 
 
+@functools.cache
+def _teach_inductor_storage_offsets() -> None:
+    """Inductor 2.13 takes a symbolic storage offset for 0, so a write to `caches[1]` would land in `caches[0]`."""
+    from torch._inductor.lowering import register_lowering
+    from torch._inductor.virtualized import V
+
+    @register_lowering(torch.ops.aten.sym_storage_offset.default, type_promotion_kind=None)
+    def _(view: object) -> object:
+        offset = V.graph.current_node.meta["val"]
+        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+
+
 def _writes_in_place(*arguments: object, **named_arguments: object) -> None:
     """These ops return nothing, so there is no shape to compute."""
-    _require_one_device(*arguments, *named_arguments.values())
+    given = (*arguments, *named_arguments.values())
+    _require_one_device(*given)
+    if any(isinstance(each, Tensor) and isinstance(each.storage_offset(), torch.SymInt) for each in given):
+        _teach_inductor_storage_offsets()  # not sooner, as Inductor takes seconds to import
 
 
 for _name in ("cache_append", "kv_append", "flash_decode", "flash_decode_reduce", "flash_prefill"):

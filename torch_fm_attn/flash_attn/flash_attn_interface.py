@@ -9,7 +9,7 @@ from ._kvcache import flash_attn_with_kvcache as flash_attn_with_kvcache
 from ._translate import heads_first, scoring_options, switch, tokens_first
 
 
-def _check_backward_options(deterministic: bool, return_attn_probs: bool) -> None:
+def _check_switches(deterministic: bool, return_attn_probs: bool) -> None:
     switch("deterministic", deterministic)  # either is satisfied, as the backward always is
     if switch("return_attn_probs", return_attn_probs):
         raise NotImplementedError(
@@ -46,7 +46,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Tensor:
     """Attends q [B, T, H, D] to k and v [B, S, Hkv, D], giving [B, T, H, D]. The queries are the last T tokens."""
-    _check_backward_options(deterministic, return_attn_probs)
+    _check_switches(deterministic, return_attn_probs)
     options = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     rows = heads_first("q", q), heads_first("k", k), heads_first("v", v)
     return tokens_first(attention(*rows, dropout_p=dropout_p, **options))
@@ -109,8 +109,9 @@ def flash_attn_varlen_func(
 
     With a `block_table`, k and v are [pages, page size, Hkv, D], and `cu_seqlens_k` gives only the lengths.
     """
-    _check_backward_options(deterministic, return_attn_probs)
-    options = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes) | {"dropout_p": dropout_p}
+    _check_switches(deterministic, return_attn_probs)
+    options = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options["dropout_p"] = dropout_p
     bounds = _bound(max_seqlen_q), _bound(max_seqlen_k)
     if block_table is None:
         return varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, *bounds, **options)
