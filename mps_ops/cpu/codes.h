@@ -41,6 +41,7 @@ C10_ALWAYS_INLINE Floats floats_at(CodedRow row, size_t column) {
 inline void widen(CodedRow from, float* to, int count) {
   int index = 0;
   for (; index + kLanes <= count; index += kLanes) floats_at(from, index).store(to + index);
+  if (0 < index && index < count) return floats_at(from, count - kLanes).store(to + count - kLanes);
   for (; index < count; ++index) to[index] = from.codes[index] * kCodeSteps[from.exponents[index / kCodeGroup]];
 }
 

@@ -5,9 +5,6 @@
 
 namespace fm::cpu {
 
-// Rows that a product reads or adds to as vectors are padded with zeros to this length.
-inline int padded(int dim) { return round_up(dim, kLanes); }
-
 // total [rows, stride] += a [rows, depth] times b [depth, vectors x kLanes].
 inline void add_product(Scalars a, Rows<float> b, int rows, int depth, int vectors, float* total, int stride) {
   multiply(a, b, rows, depth, vectors, [=](int row, int column, Floats sum) {

@@ -48,7 +48,7 @@ class GradientWorker {
                        {&kept_, block},
                        {&cap_derivatives_, block},
                        {&tile_, rows * row_floats()},
-                       {&spare_, kPanelRows * most(dims_.key, dims_.value)},
+                       {&spare_, kPanelRows * padded(most(dims_.key, dims_.value))},
                        {&staged_keys_, RowsInLanes::staging_floats(dims_.key)},
                        {&staged_values_, RowsInLanes::staging_floats(dims_.value)}});
     // Lanes without a row are still computed on, and leftover subnormals there would be slow.
@@ -138,7 +138,8 @@ class GradientWorker {
     const Scores probabilities{probabilities_, seen, panel.rows.size()};
     // The forward's own product gives the forward's bits. One rounding of a huge score would change its probability.
     if (has_few_rows_) {
-      DimsInLanes::score(panel.queries.rows, keys, dims_.key, scorer_.scale(), probabilities);
+      DimsInLanes::put_in_vectors({panel.queries.rows, padded(dims_.key)}, panel.rows.size(), dims_.key, spare_);
+      DimsInLanes::score(spare_, keys, dims_.key, scorer_.scale(), probabilities);
     } else {
       RowsInLanes::score(panel.queries.lanes, keys, dims_.key, scorer_.scale(), probabilities);
     }
@@ -205,7 +206,7 @@ class GradientWorker {
   Scorer scorer_;
   Dropper dropper_;
   float *probabilities_, *score_gradients_, *kept_, *cap_derivatives_, *tile_, *staged_keys_, *staged_values_;
-  float* spare_;  // one panel's dQ, as [row, D]
+  float* spare_;  // one panel's queries or dQ
   GradientPanel panels_[Schedule::kMostPanels];
 };
 

@@ -23,8 +23,8 @@ struct Panel : PanelPlace {
   float* output;   // kPanelRows x Dv, likewise; not normalised
 };
 
-// For few rows, where memory is the limit. Queries and output are [row, dim], and K and V are read in place.
-// Both head sizes must be whole vectors.
+// For few rows, where memory is the limit. Queries and output are [row, padded dim], and K and V are read in place.
+// Both head sizes must be at least a vector.
 struct DimsInLanes {
   static constexpr int kBlockKeys = 32;
   static constexpr int kListedRows = 2 * kBlockKeys;
@@ -37,30 +37,42 @@ struct DimsInLanes {
     return {rows, dim};
   }
 
+  static void put_in_vectors(Rows<float> from, int rows, int dim, float* to) {
+    for (int row = 0; row < rows; ++row) overlap_last_vector(from[row], dim, to + row * padded(dim));
+  }
+
   // Takes the panel's queries as [row, D], and clears its output.
   static void start(Panel& panel, const float* queries, HeadSizes dims) {
-    std::copy_n(queries, panel.rows.size() * dims.key, panel.queries);
-    std::fill_n(panel.output, panel.rows.size() * dims.value, 0.0f);
+    put_in_vectors({queries, dims.key}, panel.rows.size(), dims.key, panel.queries);
+    std::fill_n(panel.output, panel.rows.size() * padded(dims.value), 0.0f);
   }
 
   template <typename Matrix>
   static void score(const float* queries, Matrix keys, int dim, float scale, Scores scores) {
-    multiply_transposed(Rows<float>{queries, dim}, keys, scores.rows, dim, scores.keys.size(),
-                        [=](int row, int key, float dot) { *scores.at(key, row) = dot * scale; });
+    multiply_transposed<kPanelRows>({queries, padded(dim)}, keys, scores.rows, dim, scores.keys.size(), scale,
+                                    scores.first);
   }
 
   // Shrinks the output to match the last fold, and adds the weighted values.
   template <typename Row>
   static void accumulate(Panel& panel, Scores weights, Streamed<Row> values, int dim) {
-    multiply(Scalars{weights.first, 1, kPanelRows}, values, weights.rows, weights.keys.size(), dim / kLanes,
-             [dim, output = panel.output, shrink = panel.softmax.shrink](int row, int d, Floats sum) {
-               float* place = output + row * dim + d;
+    multiply(Scalars{weights.first, 1, kPanelRows}, values, weights.rows, weights.keys.size(), ceil_div(dim, kLanes),
+             [stride = padded(dim), output = panel.output, shrink = panel.softmax.shrink](int row, int d, Floats sum) {
+               float* place = output + row * stride + d;
                fmadd(floats_at(place), Floats(shrink[row]), sum).store(place);
              });
   }
 
   // The panel's output as [row, Dv].
-  static float* output_rows(Panel& panel, int /*dim*/, float* /*spare*/) { return panel.output; }
+  static float* output_rows(Panel& panel, int dim, float* spare) {
+    if (dim == padded(dim)) return panel.output;
+    for (int row = 0; row < panel.rows.size(); ++row) {
+      const float* own = panel.output + row * padded(dim);
+      std::copy_n(own, dim, spare + row * dim);
+      floats_at(own + padded(dim) - kLanes).store(spare + (row + 1) * dim - kLanes);
+    }
+    return spare;
+  }
 };
 
 // For many rows, where arithmetic is the limit. Queries and output are [dim, row], and K and V supply single

@@ -38,7 +38,7 @@ class ReadAhead {
     // An integer, because it may be past the tensor's end, where a prefetch does nothing.
     const uintptr_t next = reinterpret_cast<uintptr_t>(elements_in(*row_)) + offset_;
     for (int line = 0; line < kLinesPerStep; ++line) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next + line * kCacheLineBytes));
+      __builtin_prefetch(reinterpret_cast<const void*>(next + line * kCacheLineBytes), 0, 2);
     }
     offset_ += step_bytes_;
     if (offset_ >= row_bytes_) {

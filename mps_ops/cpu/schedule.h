@@ -76,7 +76,7 @@ class Schedule {
   Schedule(const AttentionCall& call, const Shape& shape, int threads, Pass pass) : call_(call), shape_(shape) {
     const int64_t rows = shape.rows_per_kv_head(), heads = shape.batch * shape.kv_heads;
     const int dims = shape.dims.key + shape.dims.value, keys = most_keys_of_a_batch_row();
-    has_few_rows_ = rows < kPanelRows && shape.dims.key % kLanes == 0 && shape.dims.value % kLanes == 0;
+    has_few_rows_ = rows < kPanelRows && prefers_dims_in_lanes(int(rows), shape.dims);
     is_worth_threads_ = double(heads) * double(rows) * dims * (keys + 1) >= kProductsWorthThreads;
 
     const int64_t panels = ceil_div<int64_t>(rows, kPanelRows);
@@ -132,6 +132,14 @@ class Schedule {
   static constexpr int64_t kSplitFloats = 4 << 20;
   // Tiles then shrink until each further thread has this many.
   static constexpr int kTasksPerThread = 4;
+
+  // Compares the layouts' work for one key, in multiplications. One sums across lanes for each row. The other has idle
+  // lanes, and copies the key and value. Timed on an Intel Ice Lake, with AVX-512 and with AVX2.
+  static bool prefers_dims_in_lanes(int rows, HeadSizes dims) {
+    constexpr int kSumAcrossLanes = 6 * kLanes, kRowsPerCopy = kLanes / 4;
+    return least(dims.key, dims.value) >= kLanes && rows * (padded(dims.key) + padded(dims.value) + kSumAcrossLanes) <
+                                                        (padded(rows) + kRowsPerCopy) * (dims.key + dims.value);
+  }
 
   Span keys_of_all_tokens(const Visibility& visible) const { return visible.keys_of_any({0, shape_.tokens}); }
 

@@ -14,6 +14,8 @@
 #include <functional>
 #include <type_traits>
 
+#include "kernels/portable.h"
+
 namespace fm::cpu {
 
 using Floats = at::vec::Vectorized<float>;
@@ -40,10 +42,14 @@ C10_ALWAYS_INLINE Floats floats_at(const T* row, size_t column) {
   return floats_at(row + column);
 }
 
+// The length of a row that is kept as whole vectors.
+inline int padded(int dim) { return round_up(dim, kLanes); }
+
 template <typename T>
 void widen(const T* from, float* to, int count) {
   int index = 0;
   for (; index + kLanes <= count; index += kLanes) floats_at(from + index).store(to + index);
+  if (0 < index && index < count) return floats_at(from + count - kLanes).store(to + count - kLanes);
   for (; index < count; ++index) to[index] = float(from[index]);
 }
 
@@ -64,6 +70,32 @@ inline void transpose(const float* from, int from_stride, float* to, int to_stri
 }
 
 C10_ALWAYS_INLINE float sum_of_lanes(Floats x) { return at::vec::vec_reduce_all<float>(std::plus<Floats>(), x); }
+
+// Halves the lanes of each vector's sum, and the vectors, until the sums lie side by side.
+template <int kCount, int kLanesOfSum = kLanes>
+C10_ALWAYS_INLINE Floats packed_sums(Floats* vectors) {
+  if constexpr (kLanesOfSum == 1) {
+    return vectors[0];
+  } else {
+    for (int index = 0; index < kCount; index += 2) {
+      const auto [even, odd] = at::vec::deinterleave2(vectors[index], vectors[std::min(index + 1, kCount - 1)]);
+      vectors[index / 2] = even + odd;
+    }
+    return packed_sums<(kCount + 1) / 2, kLanesOfSum / 2>(vectors);
+  }
+}
+
+// Sums the lanes of each of kCount vectors, which it overwrites, and scales the sums. `sums` has room for whole
+// vectors. Only wide vectors gain by sharing their shuffles.
+template <int kCount>
+C10_ALWAYS_INLINE void sum_lanes_of_each(Floats* vectors, float scale, float* sums) {
+  if constexpr (kLanes >= 16) {
+    static_assert(kCount <= kLanes);
+    (packed_sums<kCount>(vectors) * Floats(scale)).store(sums);
+  } else {
+    for (int index = 0; index < kCount; ++index) sums[index] = sum_of_lanes(vectors[index]) * scale;
+  }
+}
 
 template <typename T>
 float dot(const T* a, const T* b, int count) {

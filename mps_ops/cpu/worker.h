@@ -17,8 +17,8 @@ class Worker {
   Worker(const AttentionCall& call, HeadSizes dims, int tile_rows)
       : q_(call.q), dims_(dims), loader_(call), scorer_(call.scoring), dropper_(call) {
     share_out_scratch({{&scores_, Layout::kBlockKeys * kPanelRows},
-                       {&queries_, tile_rows * dims.key},
-                       {&outputs_, tile_rows * dims.value},
+                       {&queries_, tile_rows * padded(dims.key)},
+                       {&outputs_, tile_rows * padded(dims.value)},
                        {&spare_, kPanelRows * most(dims.key, dims.value)},
                        {&staged_keys_, Layout::staging_floats(dims.key)},
                        {&staged_values_, Layout::staging_floats(dims.value)}});
@@ -71,8 +71,8 @@ class Worker {
   void start(const Task& task, int index) {
     Panel& panel = panels_[index];
     static_cast<PanelPlace&>(panel) = task.panel(index);
-    panel.queries = queries_ + panel.rows.begin * dims_.key;
-    panel.output = outputs_ + panel.rows.begin * dims_.value;
+    panel.queries = queries_ + panel.rows.begin * padded(dims_.key);
+    panel.output = outputs_ + panel.rows.begin * padded(dims_.value);
     panel.softmax.clear();
     with_dtype_of(q_, [&](auto element) {
       const Heads<decltype(element)> q(q_);
