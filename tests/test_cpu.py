@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import DTYPES, check_attention, make_inputs, same_bits, uniform
+from support import DTYPES, assert_accurate, check_attention, make_inputs, same_bits, uniform
 
 import torch_fm_attn as fa
 
-# Query rows per key/value head. A panel has 16 with NEON, 24 with AVX2 and 64 with AVX-512. Fewer than that take the
-# layout for few rows.
-FEW_ROWS, MANY_ROWS = 5, 70
+# Query rows per key/value head. A panel has 16 with NEON, 24 with AVX2 and 64 with AVX-512. Only fewer than that
+# can take the layout for few rows.
+FEW_ROWS, MANY_ROWS = 3, 70
 
 
 @pytest.fixture
@@ -67,6 +67,74 @@ def test_the_thread_count_changes_no_bit(set_threads, tokens, keys):
         assert same_bits(lse, results[0][1])
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rows", [1, FEW_ROWS, 9])
+def test_head_sizes_that_are_not_whole_vectors(dtype, rows):
+    for dim in (3, 9, 17, 31, 40, 72):
+        q, k, v = make_inputs((1, 1, dim), rows, 70, dtype=dtype, value_dim=dim + 2, peaked=True)
+        check_attention("cpu", q, k, v, causal=True)
+
+
+def test_an_infinite_key_in_any_column_can_score_minus_infinity():
+    q, k, v = torch.ones(1, 1, 1, 59), torch.zeros(1, 1, 60, 59), uniform(1, 1, 60, 59)
+    k[0, 0].diagonal().fill_(-math.inf)
+    assert torch.equal(fa.attention(q, k, v), v[:, :, -1:])
+
+
+@pytest.mark.parametrize("rows", [1, FEW_ROWS, MANY_ROWS])
+@pytest.mark.parametrize("page_size", [16, 48])
+def test_pages_and_codes_change_no_bit(rows, page_size):
+    pages, starts, ends = 192 // page_size, torch.tensor([0, 53]), torch.tensor([97, 192])
+    q = uniform(2, 2, rows, 72)
+    codes = torch.randint(-127, 128, (2, 2 * pages, 2, page_size, 72), dtype=torch.int8)
+    exponents = torch.randint(117, 123, (*codes.shape[:-1], 9), dtype=torch.uint8)
+    pools = codes * (exponents - 127.0).exp2().repeat_interleave(8, dim=-1)
+    table = torch.randperm(2 * pages).view(2, pages)
+    k, v = pools[:, table].transpose(2, 3).flatten(3, 4)
+    firsts = torch.arange(pages) * page_size
+    table[(firsts >= ends[:, None]) | (firsts + page_size <= starts[:, None])] = 2**31 - 1
+
+    def attend(k, v, **storage):
+        return torch.ops.fm_attn.attention(q, k, v, True, kv_len_tensor=ends, kv_start_tensor=starts, **storage)[0]
+
+    dense = attend(k, v)
+    assert_accurate(dense, q, k, v, causal=True, kv_len=ends, kv_start=starts)
+    assert same_bits(attend(*pools, block_table=table.int()), dense)
+    assert same_bits(attend(*codes, block_table=table.int(), k_exponents=exponents[0], v_exponents=exponents[1]), dense)
+
+
+def test_more_splits_than_fit_in_memory_at_once():
+    q, k, v = make_inputs((6, 2, 256), 50, 1024, peaked=True)
+    out = torch.ops.fm_attn.attention(q, k, v, True, num_splits=64)[0]
+    assert_accurate(out, q, k, v, causal=True)
+    assert not same_bits(out, torch.ops.fm_attn.attention(q, k, v, True, num_splits=1)[0])
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_more_than_one_thread_runs(set_threads, backward):
+    # Flushing is a setting of one thread, so a subnormal result is another thread's work.
+    q, k, v = torch.zeros(3, 1, 8, 512, 64)
+    subnormal = torch.full_like(v, 2.0**-130)
+    results = torch.ops.fm_attn.attention(q, k, v)
+
+    def keeps_a_subnormal(threads):
+        set_threads(threads)
+        subnormal.add(0)  # starts the pool first, since a new thread would inherit the setting
+        if not torch.set_flush_denormal(True):
+            pytest.skip("this processor cannot flush subnormals")
+        try:
+            if backward:
+                result = torch.ops.fm_attn.attention_backward(subnormal, None, *results, None, q, k, v)[2]
+            else:
+                result = torch.ops.fm_attn.attention(q, k, subnormal)[0]
+        finally:
+            torch.set_flush_denormal(False)
+        return result.count_nonzero() > 0
+
+    assert not keeps_a_subnormal(1)
+    assert any(keeps_a_subnormal(2) for _ in range(100))  # on a busy machine, one thread may take every task
+
+
 def gradients_of(q, k, v, **options):
     results = torch.ops.fm_attn.attention(q, k, v, **options)
     grad_out = results[0].flip(-1)
@@ -94,9 +162,10 @@ def test_the_thread_count_changes_no_bit_of_a_gradient(set_threads, batch, optio
 
 
 @pytest.mark.parametrize("rows", [FEW_ROWS, MANY_ROWS])
-def test_the_backward_recomputes_the_very_scores_of_either_layout(rows):
+@pytest.mark.parametrize("dim", [59, 64])
+def test_the_backward_recomputes_the_very_scores_of_either_layout(rows, dim):
     # Each row gives all its weight to one key, unless its huge score is rounded differently the second time.
-    q, k, v = make_inputs((1, 1, 64), rows, 40)
+    q, k, v = make_inputs((1, 1, dim), rows, 40)
     results = torch.ops.fm_attn.attention(q, k, v, scale=1e9)
     grad_v = torch.ops.fm_attn.attention_backward(torch.ones_like(q), None, *results, None, q, k, v, scale=1e9)[2]
     assert (grad_v.sum(dim=2) == rows).all()

@@ -50,7 +50,7 @@ void run_tasks_as(const AttentionCall& call, const Shape& shape, const Schedule&
   const int64_t first = first_tile * schedule.splits(), tasks = tiles * schedule.splits();
   std::atomic<int64_t> next = 0;
   at::parallel_for(0, schedule.is_worth_threads() ? tasks : 1, 1, [&](int64_t, int64_t) {
-    Worker<Stored, Layout> worker(call, shape.dims, schedule.tile_rows());
+    Worker<Stored, Layout> worker(call, shape.dims, schedule);
     for (int64_t index = next++; index < tasks; index = next++) worker.run(schedule.task(first + index), emit);
   });
 }

@@ -27,7 +27,9 @@ struct Panel : PanelPlace {
 // Both head sizes must be at least a vector.
 struct DimsInLanes {
   static constexpr int kBlockKeys = 32;
-  static constexpr int kListedRows = 2 * kBlockKeys;
+
+  // As many again are prefetched.
+  static constexpr int rows_to_list(int keys) { return 2 * keys; }
 
   static int staging_floats(int /*dim*/) { return 0; }
 
@@ -78,8 +80,9 @@ struct DimsInLanes {
 // For many rows, where arithmetic is the limit. Queries and output are [dim, row], and K and V supply single
 // elements, so neither is ever transposed and any head size works.
 struct RowsInLanes {
-  static constexpr int kBlockKeys = 128;
-  static constexpr int kListedRows = kBlockKeys;
+  static constexpr int kBlockKeys = kMostBlockKeys;
+
+  static constexpr int rows_to_list(int keys) { return keys; }
 
   static int staging_floats(int dim) { return kBlockKeys * staged_stride(dim); }
 

@@ -1,8 +1,7 @@
 // Where the rows of K and V lie: in a dense cache, a ring or pages, as elements or as codes.
 #pragma once
 
-#include "cpu/codes.h"
-#include "cpu/rows.h"
+#include "cpu/read_ahead.h"
 #include "kernels/visibility.h"
 
 namespace fm::cpu {
@@ -70,7 +69,7 @@ struct Cache<int8_t> {
 };
 
 // Lists where a run of keys lies, so that the main loop and its sums are the same for every storage.
-template <typename Stored, int kRows>
+template <typename Stored, int kMostRows>
 class Loader {
  public:
   explicit Loader(const AttentionCall& call)
@@ -79,19 +78,22 @@ class Loader {
         pages_(call.storage, call.k),
         slots_(call.key_limit) {}
 
-  // Lists kRows rows. Any past the end of `wanted` are a guess at what comes next, and may only be prefetched.
-  void list(int64_t batch, int64_t head, Span wanted, int rotation) {
-    for (int done = 0; done < kRows;) {
+  // Listed rows past the end of `wanted` are a guess at what comes next, and may only be prefetched.
+  void list(int64_t batch, int64_t head, Span wanted, int rotation, int rows) {
+    for (int done = 0; done < rows;) {
       const Place first = pages_.find(batch, wrap_once(wanted.begin + done + rotation, slots_));
       const int run = pages_.slots_from(first);
-      const int count = done + run < least(wanted.size(), kRows) ? run : kRows - done;
+      const int count = done + run < least(wanted.size(), rows) ? run : rows - done;
       k_.list(first, head, count, keys + done);
       v_.list(first, head, count, values + done);
+      // Starting on all the pages together overlaps their misses in the address translation cache.
+      prefetch(elements_in(keys[done]));
+      prefetch(elements_in(values[done]));
       done += count;
     }
   }
 
-  typename Cache<Stored>::Row keys[kRows], values[kRows];
+  typename Cache<Stored>::Row keys[kMostRows], values[kMostRows];
 
  private:
   Cache<Stored> k_, v_;

@@ -6,6 +6,9 @@
 
 namespace fm::cpu {
 
+// Into the level 2 cache, which can have more misses in flight.
+C10_ALWAYS_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 // Rows of `dim` elements, listed together with as many again that will be wanted next.
 template <typename Row>
 struct Streamed {
@@ -38,11 +41,11 @@ class ReadAhead {
     // An integer, because it may be past the tensor's end, where a prefetch does nothing.
     const uintptr_t next = reinterpret_cast<uintptr_t>(elements_in(*row_)) + offset_;
     for (int line = 0; line < kLinesPerStep; ++line) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next + line * kCacheLineBytes), 0, 2);
+      prefetch(reinterpret_cast<const void*>(next + line * kCacheLineBytes));
     }
     offset_ += step_bytes_;
     if (offset_ >= row_bytes_) {
-      if constexpr (std::is_same_v<Row, CodedRow>) __builtin_prefetch(row_->exponents);
+      if constexpr (std::is_same_v<Row, CodedRow>) prefetch(row_->exponents);
       offset_ = 0;
       row_ += row_ != last_row_;
     }

@@ -93,6 +93,10 @@ class Schedule {
   bool is_worth_threads() const { return is_worth_threads_; }
   int tile_rows() const { return tile_rows_; }
   int most_rows_of_a_task() const { return int(least<int64_t>(tile_rows_, shape_.rows_per_kv_head())); }
+  // A single panel reads its copy of a block only once, so the copy should stay in the level 1 cache.
+  int block_keys() const {
+    return shape_.rows_per_kv_head() < kPanelRows ? DimsInLanes::kBlockKeys : RowsInLanes::kBlockKeys;
+  }
   int64_t tiles() const { return tiles_; }
   int splits() const { return splits_; }
   int64_t all_tiles() const { return shape_.batch * shape_.kv_heads * tiles_; }
@@ -133,12 +137,13 @@ class Schedule {
   // Tiles then shrink until each further thread has this many.
   static constexpr int kTasksPerThread = 4;
 
-  // Compares the layouts' work for one key, in multiplications. One sums across lanes for each row. The other has idle
-  // lanes, and copies the key and value. Timed on an Intel Ice Lake, with AVX-512 and with AVX2.
+  // Compares the layouts' times for one key, as fitted on an Intel Ice Lake with AVX-512. One multiplies at half the
+  // rate, and sums across lanes. The other has idle lanes, and first copies the key and value.
   static bool prefers_dims_in_lanes(int rows, HeadSizes dims) {
-    constexpr int kSumAcrossLanes = 6 * kLanes, kRowsPerCopy = kLanes / 4;
-    return least(dims.key, dims.value) >= kLanes && rows * (padded(dims.key) + padded(dims.value) + kSumAcrossLanes) <
-                                                        (padded(rows) + kRowsPerCopy) * (dims.key + dims.value);
+    constexpr int kSumAcrossLanes = 3 * kLanes, kRowsPerCopy = 2 * kLanes;
+    const int dims_in_lanes = 2 * rows * (padded(dims.key) + padded(dims.value) + kSumAcrossLanes);
+    const int rows_in_lanes = (padded(rows) + kRowsPerCopy) * (dims.key + dims.value);
+    return least(dims.key, dims.value) >= kLanes && dims_in_lanes < rows_in_lanes;
   }
 
   Span keys_of_all_tokens(const Visibility& visible) const { return visible.keys_of_any({0, shape_.tokens}); }

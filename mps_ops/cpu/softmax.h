@@ -1,5 +1,4 @@
-// Online softmax for a panel of query rows. Each row has a lane to itself, so no step mixes lanes, and no row's bits
-// depend on another's.
+// Online softmax for a panel of query rows. No row's bits depend on another's.
 #pragma once
 
 #include <algorithm>
@@ -12,6 +11,8 @@ namespace fm::cpu {
 
 // A panel is as many query rows as one block of the matrix product has lanes.
 constexpr int kPanelRows = kBlockVectors * kLanes;
+
+constexpr int kMostBlockKeys = 128;
 
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
@@ -41,16 +42,49 @@ struct alignas(64) Softmax {
   void clear() {
     std::fill_n(max, kPanelRows, kHidden);
     std::fill_n(sum, kPanelRows, 0.0f);
+    std::fill_n(shrink, kPanelRows, 0.0f);
   }
 
   // Turns the scores into weights, relative to the new maximum.
   void fold(Scores scores) {
+    if (scores.rows <= kMostLoneRows) {
+      for (int row = 0; row < scores.rows; ++row) fold_alone(scores, row);
+      return;
+    }
     in_blocks<kBlockVectors>(0, scores.vectors(), [&](auto width, int vector) {
       fold_vectors<decltype(width)::value>(scores, vector * kLanes);
     });
   }
 
  private:
+  // With a lane each, so few rows would leave most lanes idle.
+  static constexpr int kMostLoneRows = kLanes / 8;
+
+  // Gathers one row's scores, so that its keys fill the lanes.
+  void fold_alone(Scores scores, int row) {
+    const int keys = scores.keys.size();
+    alignas(64) float own[kMostBlockKeys + kLanes];
+    for (int key = 0; key < keys; ++key) own[key] = *scores.at(key, row);
+    Floats(kHidden).store(own + keys);
+    Floats tops(max[row]), added(0.0f);
+    for (int key = 0; key < keys; key += kLanes) tops = larger(tops, floats_at(own + key));
+    const float top = at::vec::vec_reduce_all<float>([](Floats a, Floats b) { return larger(a, b); }, tops);
+    const Floats base = base_for(Floats(top));
+    for (int key = 0; key < keys; key += kLanes) {
+      const Floats weights = exp_of_nonpositive(floats_at(own + key) - base);
+      weights.store(own + key);
+      added = added + weights;
+    }
+    for (int key = 0; key < keys; ++key) *scores.at(key, row) = own[key];
+    exp_of_nonpositive(Floats(max[row]) - base).store(own);
+    shrink[row] = own[0];
+    sum[row] = sum[row] * shrink[row] + sum_of_lanes(added);
+    max[row] = top;
+  }
+
+  // A row that has seen no key yet must not subtract -inf from -inf.
+  static Floats base_for(Floats top) { return larger(top, Floats(std::numeric_limits<float>::lowest())); }
+
   // The maxima of several vectors advance together, since each is a chain of dependent instructions.
   template <int kVectors>
   void fold_vectors(Scores scores, int first_row) {
@@ -64,8 +98,7 @@ struct alignas(64) Softmax {
   }
 
   void weigh(Scores scores, int row, Floats top) {
-    // A row that has seen no key yet must not subtract -inf from -inf.
-    const Floats base = larger(top, Floats(std::numeric_limits<float>::lowest()));
+    const Floats base = base_for(top);
     Floats added(0.0f);
     for (int key = 0, keys = scores.keys.size(); key < keys; ++key) {
       const Floats weight = exp_of_nonpositive(floats_at(scores.at(key, row)) - base);

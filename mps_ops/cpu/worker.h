@@ -14,16 +14,22 @@ namespace fm::cpu {
 template <typename Stored, typename Layout>
 class Worker {
  public:
-  Worker(const AttentionCall& call, HeadSizes dims, int tile_rows)
-      : q_(call.q), dims_(dims), loader_(call), scorer_(call.scoring), dropper_(call) {
-    share_out_scratch({{&scores_, Layout::kBlockKeys * kPanelRows},
+  Worker(const AttentionCall& call, HeadSizes dims, const Schedule& schedule)
+      : q_(call.q),
+        dims_(dims),
+        block_keys_(schedule.block_keys()),
+        loader_(call),
+        scorer_(call.scoring),
+        dropper_(call) {
+    const int tile_rows = schedule.tile_rows();
+    share_out_scratch({{&scores_, block_keys_ * kPanelRows},
                        {&queries_, tile_rows * padded(dims.key)},
                        {&outputs_, tile_rows * padded(dims.value)},
                        {&spare_, kPanelRows * most(dims.key, dims.value)},
                        {&staged_keys_, Layout::staging_floats(dims.key)},
                        {&staged_values_, Layout::staging_floats(dims.value)}});
     // Lanes without a row are still computed on, and leftover subnormals there would be slow.
-    std::fill_n(scores_, Layout::kBlockKeys * kPanelRows, 0.0f);
+    std::fill_n(scores_, block_keys_ * kPanelRows, 0.0f);
   }
 
   // Calls `emit(task, row, Partial)` for each row of the task.
@@ -47,7 +53,8 @@ class Worker {
         const Label label = scorer_.label(task, panel.rows, seen);
         if (!label.shows_a_key) continue;
         if (!keys) {
-          loader_.list(task.batch, task.kv_head, {block.begin, wanted.end}, task.visible.rotation);
+          loader_.list(task.batch, task.kv_head, {block.begin, wanted.end}, task.visible.rotation,
+                       Layout::rows_to_list(block.size()));
           keys = fetch(loader_.keys, dims_.key, staged_keys_);
           values = fetch(loader_.values, dims_.value, staged_values_);
         }
@@ -66,7 +73,7 @@ class Worker {
 
  private:
   // Blocks end on multiples of their size, so that a row meets the same ones in a tile of any height.
-  static Span block_at(int key, Span keys) { return {key, least(round_up(key + 1, Layout::kBlockKeys), keys.end)}; }
+  Span block_at(int key, Span keys) const { return {key, least(round_up(key + 1, block_keys_), keys.end)}; }
 
   void start(const Task& task, int index) {
     Panel& panel = panels_[index];
@@ -96,7 +103,8 @@ class Worker {
 
   const at::Tensor& q_;
   HeadSizes dims_;
-  Loader<Stored, Layout::kListedRows> loader_;
+  int block_keys_;
+  Loader<Stored, Layout::rows_to_list(Layout::kBlockKeys)> loader_;
   Scorer scorer_;
   Dropper dropper_;
   float *scores_, *queries_, *outputs_, *staged_keys_, *staged_values_;
