@@ -76,7 +76,7 @@ class Schedule {
   Schedule(const AttentionCall& call, const Shape& shape, int threads, Pass pass) : call_(call), shape_(shape) {
     const int64_t rows = shape.rows_per_kv_head(), heads = shape.batch * shape.kv_heads;
     const int dims = shape.dims.key + shape.dims.value, keys = most_keys_of_a_batch_row();
-    has_few_rows_ = rows < kPanelRows && shape.dims.key % kLanes == 0 && shape.dims.value % kLanes == 0;
+    has_few_rows_ = rows < kPanelRows && prefers_dims_in_lanes(int(rows), shape.dims);
     is_worth_threads_ = double(heads) * double(rows) * dims * (keys + 1) >= kProductsWorthThreads;
 
     const int64_t panels = ceil_div<int64_t>(rows, kPanelRows);
@@ -93,6 +93,10 @@ class Schedule {
   bool is_worth_threads() const { return is_worth_threads_; }
   int tile_rows() const { return tile_rows_; }
   int most_rows_of_a_task() const { return int(least<int64_t>(tile_rows_, shape_.rows_per_kv_head())); }
+  // A single panel reads its copy of a block only once, so the copy should stay in the level 1 cache.
+  int block_keys() const {
+    return shape_.rows_per_kv_head() < kPanelRows ? DimsInLanes::kBlockKeys : RowsInLanes::kBlockKeys;
+  }
   int64_t tiles() const { return tiles_; }
   int splits() const { return splits_; }
   int64_t all_tiles() const { return shape_.batch * shape_.kv_heads * tiles_; }
@@ -132,6 +136,15 @@ class Schedule {
   static constexpr int64_t kSplitFloats = 4 << 20;
   // Tiles then shrink until each further thread has this many.
   static constexpr int kTasksPerThread = 4;
+
+  // Compares the layouts' times for one key, as fitted on an Intel Ice Lake with AVX-512. One multiplies at half the
+  // rate, and sums across lanes. The other has idle lanes, and first copies the key and value.
+  static bool prefers_dims_in_lanes(int rows, HeadSizes dims) {
+    constexpr int kSumAcrossLanes = 3 * kLanes, kRowsPerCopy = 2 * kLanes;
+    const int dims_in_lanes = 2 * rows * (padded(dims.key) + padded(dims.value) + kSumAcrossLanes);
+    const int rows_in_lanes = (padded(rows) + kRowsPerCopy) * (dims.key + dims.value);
+    return least(dims.key, dims.value) >= kLanes && dims_in_lanes < rows_in_lanes;
+  }
 
   Span keys_of_all_tokens(const Visibility& visible) const { return visible.keys_of_any({0, shape_.tokens}); }
 
