@@ -39,8 +39,8 @@ def by_threadgroups(device: str) -> Iterator[Row]:
 
 
 def apple_profile_on_nvidia(device: str) -> Iterator[Row]:
-    """Apple's split target scales with the card's cores. Its matrix products are emulated with shuffles."""
-    tunings = {"NVIDIA's": {}, "Apple's": {"profile": "apple"}}
+    """An NVIDIA core holds two of Apple's decode threadgroups. Apple's matrix products are emulated with shuffles."""
+    tunings: dict[str, dict[str, Any]] = {"NVIDIA's": {}, "Apple's": {"profile": "apple", "threadgroups_per_core": 2}}
     ratios = []
     for workload in gpu_decodes(HALF):
         times = _time_each(workload, device, tunings)

@@ -25,7 +25,9 @@ def routed(call):
     """The call's result, and whether our op ran."""
     with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         result = call()
-    return result, any(event.name == "fm_attn::attention" for event in profile.events())
+    return result, any(
+        event.name in ("fm_attn::attention", "fm_attn_internal::attention") for event in profile.events()
+    )
 
 
 def encoder():

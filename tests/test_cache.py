@@ -140,7 +140,7 @@ def test_a_repeated_step_is_two_ops_and_gives_the_checked_ones_bits(device, kind
             out = cache(*step)
         ops = [event.name for event in profile.events() if event.cpu_parent is None]
         assert same_bits(out, checked(*step, return_lse=False))
-    assert (ops, cache.length.item()) == (["fm_attn::cache_append", "fm_attn::attention"], 259)
+    assert (ops, cache.length.item()) == (["fm_attn::cache_append", "fm_attn_internal::attention"], 259)
     if "capacity" in kind:
         with pytest.raises(ValueError, match="capacity of 259"):
             cache(*steps[5])
@@ -156,7 +156,7 @@ def test_eager_steps_read_nothing_back(gpu):
         cache.reset()
         cache(*span(0, 1))
     names = {event.name for event in profile.events()}
-    assert "fm_attn::attention" in names
+    assert "fm_attn_internal::attention" in names
     assert "aten::item" not in names
 
 

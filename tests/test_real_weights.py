@@ -18,7 +18,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def calls_of_ours(run):
     with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         result = run()
-    return result, [event.name for event in profile.events()].count("fm_attn::attention")
+    return result, [event.name for event in profile.events()].count("fm_attn_internal::attention")
 
 
 def test_smollm2(device):

@@ -63,7 +63,7 @@ def test_a_step_reads_the_ring_in_place(device):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         sequence.cache(*inputs)
     names = {event.name for event in profile.events()}
-    assert "fm_attn::attention" in names
+    assert "fm_attn_internal::attention" in names
     assert not names & {"aten::cat", "aten::index_select", "aten::clone", "aten::item"}
 
 

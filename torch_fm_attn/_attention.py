@@ -18,6 +18,7 @@ from ._arguments import (
 )
 
 attention_op = torch.ops.fm_attn.attention.default
+output_only_op = torch.ops.fm_attn_internal.attention.default._op  # `_op` is what calling an op calls
 NO_DROPOUT = (0.0, None)
 
 
@@ -103,6 +104,21 @@ def run_op(op: Any, arguments: tuple[Any, ...], return_lse: bool) -> Tensor | tu
     return (out, row_max + row_log_sum) if wants_lse else out
 
 
+def run_attention(arguments: tuple[Any, ...], return_lse: bool = False) -> Any:
+    """Whatever may trace or differentiate a call sees the public op."""
+    if (
+        return_lse is not False
+        or torch.compiler.is_compiling()
+        or type(arguments[0]) is not Tensor
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or torch._C._are_functorch_transforms_active()
+        or needs_gradient(arguments)
+    ):
+        return run_op(attention_op, arguments, return_lse)
+    return output_only_op(*arguments)
+
+
 @overload
 def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **options: Any) -> Tensor: ...
 @overload
@@ -152,4 +168,4 @@ def attention(  # type: ignore[misc]
     """
     options = (causal, scale, mask, window_size, softcap, sinks, alibi_slopes, kv_len, kv_start, block_table)
     q, k, v = operands(q, k, v) if block_table is None else paged_operands(q, k, v)
-    return run_op(attention_op, op_arguments(q, k, v, *options, dropout_arguments(dropout_p, q)), return_lse)
+    return run_attention(op_arguments(q, k, v, *options, dropout_arguments(dropout_p, q)), return_lse)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import are_plain, flag
-from ._attention import attention_op, needs_gradient, op_arguments, run_op
+from ._attention import needs_gradient, op_arguments, run_attention
 from ._inference_only import depending_on, detached
 from ._padding import trimmed
 from ._ring import LAST_POSITION, Ring, counted_from
@@ -143,7 +143,7 @@ class KVCache(KVStore):
     def _run(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if needs_gradient(arguments):
             return depending_on(self._run(detached(arguments), options), *arguments)
-        result = run_op(attention_op, arguments, options.get("return_lse", False))
+        result = run_attention(arguments, options.get("return_lse", False))
         if isinstance(result, Tensor):
             return trimmed(result, self.value_dim)
         return trimmed(result[0], self.value_dim), result[1]

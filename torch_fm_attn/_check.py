@@ -16,12 +16,12 @@ from ._accuracy import Expected, differentiable, expected_gradients
 from ._arguments import DTYPES, draw_seed
 from ._attention import attention
 from ._check_cases import CASES, GRADIENT_CASES, Case
+from ._progress import show_progress
 from ._timing import device_name, is_simulated, microseconds
 from ._tuning import tuned
 
 _TIMED_HEADS = (32, 8, 128)
 _TIMED_CALLS = {"decode, 4096 keys": (1, 4096), "causal prefill, 1024 tokens": (1024, 1024)}
-_BAR_WIDTH = 30
 _DROPOUT_STATE = 0  # the generator starts from it, so that the reference can draw the same seed
 _OUTPUT = "the output"
 
@@ -137,12 +137,6 @@ def _timing(call: str, device: str) -> Timing:
     return Timing(call, *microseconds(device, {"ours": [ours], "stock": [stock]}).values())
 
 
-def _show_progress(done: int, total: int, doing: str) -> None:
-    """It names the step before it runs, so that a hang or a crash shows its cause."""
-    bar = "#" * (_BAR_WIDTH * done // total)
-    print(f"\r[{bar:{_BAR_WIDTH}}] {doing:40}", end="\n" * (done == total), file=sys.stderr, flush=True)
-
-
 def _system() -> str:
     name = f"macOS {platform.mac_ver()[0]}" if sys.platform == "darwin" else f"{platform.system()} {platform.release()}"
     return f"{name} {platform.machine()}, Python {platform.python_version()}"
@@ -153,16 +147,16 @@ def check(device: str) -> Report:
     steps = len(calls) + 1
     outcomes = []
     for done, (case, dtype) in enumerate(calls):
-        _show_progress(done, steps, f"{case.name}, {_name_of(dtype)}")
+        show_progress(done, steps, f"{case.name}, {_name_of(dtype)}")
         outcomes.append(_outcome(case, dtype, device))
     passed = not any(outcome.failure for outcome in outcomes)
-    _show_progress(len(calls), steps, "timing")
+    show_progress(len(calls), steps, "timing")
     timings, timing_failure = [], None
     try:
         timings = [_timing(call, device) for call in _TIMED_CALLS] if passed and not is_simulated(device) else []
     except RuntimeError as raised:
         passed, timing_failure = False, str(raised)
-    _show_progress(steps, steps, "")
+    show_progress(steps, steps, "")
     return Report(
         device,
         device_name(device),

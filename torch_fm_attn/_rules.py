@@ -56,6 +56,11 @@ def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object
     return _empty_rows(q, v.shape[3]), row_max, torch.empty_like(row_max)
 
 
+@torch.library.register_fake("fm_attn_internal::attention")
+def _(*arguments: Any, **named_arguments: Any) -> Any:
+    return torch.ops.fm_attn.attention.default(*arguments, **named_arguments)[0]
+
+
 @torch.library.register_fake("fm_attn::varlen_attention")
 def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object) -> tuple[Tensor, Tensor, Tensor]:
     _require_one_device(q, k, v, *options, *named_options.values())

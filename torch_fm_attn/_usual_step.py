@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._attention import attention_op
+from ._attention import attention_op, output_only_op
 from ._slots import append_op
 
 _NAMES = [argument.name for argument in attention_op._schema.arguments]
@@ -37,7 +37,7 @@ class UsualStep(NamedTuple):
         _, tokens, _, is_ring, before, after = self
         keys, values, key_exponents = buffers["keys"], buffers["values"], buffers["key_exponents"]
         exponents = () if key_exponents is None else (key_exponents, buffers["value_exponents"])
-        with torch._C._AutoDispatchBelowAutograd():  # as in call_op. `_op` is what calling an op calls.
+        with torch._C._AutoDispatchBelowAutograd():  # as in call_op
             append_op._op(k, v, keys, values, length, None, is_ring, buffers["length"], *exponents)
-            out: Tensor = attention_op._op(q, keys, values, *before, length + tokens, *after, *exponents)[0]
+        out: Tensor = output_only_op(q, keys, values, *before, length + tokens, *after, *exponents)
         return out

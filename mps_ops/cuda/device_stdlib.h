@@ -124,6 +124,7 @@ template <typename T>
 METAL_FUNC T simd_shuffle_xor(T value, ushort bits) {
   return __shfl_xor_sync(~0u, value, bits);
 }
+METAL_FUNC bool simd_all(bool condition) { return __all_sync(~0u, condition); }
 METAL_FUNC int simd_sum(int value) { return __reduce_add_sync(~0u, value); }
 METAL_FUNC int simd_min(int value) { return __reduce_min_sync(~0u, value); }
 METAL_FUNC int simd_max(int value) { return __reduce_max_sync(~0u, value); }

@@ -43,6 +43,7 @@ LengthRange range_of(const Rotary& rotary, int64_t tokens) {
 AppendCall checked_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tensor& k_cache,
                           const at::Tensor& v_cache, bool ring, const OptionalTensor& block_table,
                           const OptionalTensor& k_exponents, const OptionalTensor& v_exponents) {
+  if (!block_table) check_same_size({"k_new", k_new}, {"k_cache", k_cache}, 0, "batch size");
   const Storage storage = checked_storage({"k_new", k_new}, {"k_cache", k_cache}, {"v_cache", v_cache}, k_new.size(0),
                                           block_table, k_exponents, v_exponents);
   check_alike({{"k_new", k_new}, {"v_new", v_new}});

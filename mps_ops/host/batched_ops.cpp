@@ -84,6 +84,12 @@ AttentionResults empty_results(const AttentionCall& call, at::Device device) {
   return {empty_rows(call.q, call.v.size(3), device), at::empty(rows, floats), at::empty(rows, floats)};
 }
 
+at::Tensor attention_output(AttentionCall call) {
+  const at::Tensor out = empty_rows(call.q, call.v.size(3), call.q.device());
+  execute(std::move(call), {out, {}, {}});
+  return out;
+}
+
 Outputs attention(AttentionCall call) {
   AttentionResults results = empty_results(call, call.q.device());
   execute(std::move(call), results);

@@ -52,6 +52,16 @@ TORCH_LIBRARY(fm_attn, library) {
       "Tensor? pos0_tensor=None, float? scale=None) -> ()");
 }
 
+// For eager calls that need neither a gradient nor the lse. The statistics and autograd are a third of their time.
+TORCH_LIBRARY_FRAGMENT(fm_attn_internal, library) {
+  using Output = After<checked_attention, attention_output>;
+  library.def(c10::str("attention(", kAttentionSchema, ") -> Tensor").c_str());
+  library.impl("attention", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+  for (const auto device : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::MPS}) {
+    library.impl("attention", device, TORCH_FN(Output::call));
+  }
+}
+
 TORCH_LIBRARY_IMPL(fm_attn, CPU, library) { implement(library); }
 TORCH_LIBRARY_IMPL(fm_attn, CUDA, library) { implement(library); }
 TORCH_LIBRARY_IMPL(fm_attn, MPS, library) { implement(library); }

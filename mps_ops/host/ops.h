@@ -80,6 +80,7 @@ at::Tensor empty_rows(const at::Tensor& like, int64_t columns, at::Device device
 AttentionResults empty_results(const AttentionCall& call, at::Device device);
 
 Outputs attention(AttentionCall call);
+at::Tensor attention_output(AttentionCall call);
 
 // Writes to caches, in append_ops.cpp.
 

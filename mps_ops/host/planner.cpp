@@ -45,6 +45,7 @@ int choose_splits(const AttentionProblem& problem, const ChosenKernel& kernel, T
   if (problem.returns_splits) return problem.params.splits;
   if (problem.wanted_splits) return problem.wanted_splits;
   if (target.profile.splits) return *target.profile.splits;
+  if (tiles.keys < target.profile.fewest_split_keys) return 1;
   // Rounds down, since a few threadgroups more than the GPU holds at once would take a whole second wave.
   const int64_t to_fill = std::llround(kernel.tiling.threadgroups_per_core * target.cores) / tiles.busy;
   // A command buffer cannot end inside a threadgroup, and a lone one may get only a quarter of its core's speed.

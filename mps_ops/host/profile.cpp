@@ -21,6 +21,7 @@ const Profile& apple_profile() {
       .threadgroup_bytes = 32 * 1024,
       // Half a second at a quarter of an M1 core's peak. macOS ends command buffers that hold the display up.
       .products_per_core = 2e10,
+      .fewest_split_keys = 0,
       .decode_rows = {8, 8, 8},
       // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys
       .decode = {
@@ -56,22 +57,23 @@ const Profile& nvidia_profile() {
       .lowering = Lowering::nvidia,
       .threadgroup_bytes = 99 * 1024,
       .products_per_core = std::numeric_limits<double>::infinity(),
-      .decode_rows = {4, 8, 4},
+      .fewest_split_keys = 129,
+      .decode_rows = {4, 16, 4},
       // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys
       .decode = {
           {2, 256, kAny,           {4, 8, 4, 4, 128, 2, 64}, true},
-          {2, 256,    4,           {4, 8, 4, 4, 128, 2, 64}},
+          {2, 256,    4,           {4, 4, 4, 4, 128, 3, 32}},
           {2,  64, kAny,           {8, 4, 4, 8, 255, 2, 32}},
-          {2, 256, kAny,           {8, 4, 4, 8, 255, 2, 32}},
-          {4, 256, kAny,           {8, 8, 4, 8, 255, 1, 32}},
+          {2, 256, kAny,           {8, 8, 4, 8, 255, 1, 32}},
+          {4, 256, kAny,           {8, 4, 4, 8, 255, 2, 32}},
           {4, 576, kAny,           {2, 8, 2, 2, 255, 1, 32}},
       },
       .prefill = {
-          {2, 128,   16,           {16, 4, 64, 2, 168, 3, 64}, true},
+          {2, 128,   16,           {16, 2, 32, 2, 168, 6, 32}, true},
           {2, 256,   16,           {16, 4, 32, 2, 255, 2, 64}, true},
           {2,  64,   16,           {16, 1, 64, 2, 255, 4, 64}},
           {2, 128,   16,           {16, 1, 64, 2, 255, 4, 64}},
-          {2, 256,   16,           {16, 1, 32, 2, 255, 2, 32}},
+          {2, 256,   16,           {16, 2, 32, 2, 255, 2, 32}},
           {2, 256,   64,           {16, 4, 64, 2, 255, 2, 128}},
           {2,  64, kAny,           {32, 4, 64, 2, 255, 2, 256}},
           {2, 128, kAny,           {32, 4, 32, 2, 255, 2, 256}},

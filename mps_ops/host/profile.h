@@ -37,6 +37,7 @@ struct Profile {
   Lowering lowering;
   int threadgroup_bytes;
   double products_per_core;  // multiply-adds in one command buffer
+  int fewest_split_keys;     // fewer take less time than the launch that would merge their splits
   // Up to this many rows take decode, and more prefill: in 16 bits, in 32, and in 16 on a quantised cache.
   std::array<int, 3> decode_rows;
   std::vector<TilingRule> decode;   // the first rule that applies is used

@@ -157,7 +157,8 @@ FM_FUNC void rescale(thread RowSlices& output, float own_factor) {
 FM_FUNC Scores fold(thread SoftmaxState& state, thread RowSlices& output, Scores scores) {
   float peak = FM_HIDDEN;
   FM_EACH (key, kTeamKeys) peak = max(peak, scores.of[key]);
-  rescale(output, state.raise_peak(peak));
+  const float shrink = state.raise_peak(peak);
+  if (!simd_all(shrink == 1.0f)) rescale(output, shrink);  // after the first few steps, a peak seldom rises
   FM_EACH (key, kTeamKeys) scores.of[key] = state.add(scores.of[key]);
   return scores;
 }

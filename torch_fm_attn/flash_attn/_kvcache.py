@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import as_stored, int_or_tensor, integer, optional_tensor, require_rank, require_tensors
-from .._attention import attention_op, op_arguments, run_op
+from .._attention import op_arguments, run_attention
 from .._inference_only import depending_on, detached
 from .._paged import append_kv
 from ._translate import heads_first, scoring_options, switch, tokens_first
@@ -77,7 +77,7 @@ def flash_attn_with_kvcache(
                 torch.ops.fm_attn_internal.check_attention.default(*arguments)
             rotary = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin, "rotary_interleaved": interleaved}
             append_kv(k_cache, v_cache, *new, used, block_table=table, **rotary)
-        result = depending_on(run_op(attention_op, arguments, wants_lse), *given)
+        result = depending_on(run_attention(arguments, wants_lse), *given)
     except (TypeError, ValueError) as error:
         names = _CALLERS_NAMES | {"kv_len": "cache_seqlens" if new is None else "cache_seqlens, after the append,"}
         names |= {} if cache_batch_idx is None else {"block_table": "cache_batch_idx"}

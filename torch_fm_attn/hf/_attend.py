@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._arguments import dropout_arguments, operands
-from .._attention import attention_op, call_op, op_arguments
+from .._attention import op_arguments, run_attention
 from .._drop_in import top_left_causal
 from ._codes import Codes, attend_codes, query_for
 from ._masks import OUT_OF_ORDER, Mask
@@ -110,5 +110,5 @@ def attend(
         out = attend_codes(q, key, value, scaling, softcap=softcap, sinks=s_aux, dropout=lottery, **options)
     else:
         arguments = op_arguments(q, k, v, scale=scaling, softcap=softcap, sinks=s_aux, dropout=lottery, **options)
-        out = call_op(attention_op, arguments)[0]
+        out = run_attention(arguments)
     return (out if packing is None else packing.vouched_for(out)).transpose(1, 2).contiguous(), None

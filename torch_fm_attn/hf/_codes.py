@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from .._arguments import as_stored
-from .._attention import attention_op, call_op, op_arguments
+from .._attention import op_arguments, run_attention
 from .._inference_only import depending_on
 from .._padding import padded, trimmed
 from ._opaque import Opaque
@@ -38,5 +38,5 @@ def attend_codes(q: Tensor, keys: Codes, values: Codes, scale: float | None, **o
     scale = keys.shape[3] ** -0.5 if scale is None else scale  # not the padded size's
     exponents = keys.exponents, values.exponents
     arguments = op_arguments(q, keys.codes, values.codes, scale=scale, exponents=exponents, **options)
-    out: Tensor = depending_on(trimmed(call_op(attention_op, arguments)[0], values.shape[3]), keys.like)
+    out: Tensor = depending_on(trimmed(run_attention(arguments), values.shape[3]), keys.like)
     return out
