@@ -113,7 +113,8 @@ def test_more_splits_than_fit_in_memory_at_once():
 @pytest.mark.parametrize("backward", [False, True])
 def test_more_than_one_thread_runs(set_threads, backward):
     # Flushing is a setting of one thread, so a subnormal result is another thread's work.
-    q, k, v = torch.zeros(3, 1, 8, 512, 64)
+    q = torch.zeros(1, 32, 16, 64)  # one task for each head, or the calling thread could finish what another began
+    k = v = torch.zeros(1, 32, 256, 64)
     subnormal = torch.full_like(v, 2.0**-130)
     results = torch.ops.fm_attn.attention(q, k, v)
 
@@ -124,7 +125,7 @@ def test_more_than_one_thread_runs(set_threads, backward):
             pytest.skip("this processor cannot flush subnormals")
         try:
             if backward:
-                result = torch.ops.fm_attn.attention_backward(subnormal, None, *results, None, q, k, v)[2]
+                result = torch.ops.fm_attn.attention_backward(subnormal[:, :, :16], None, *results, None, q, k, v)[2]
             else:
                 result = torch.ops.fm_attn.attention(q, k, subnormal)[0]
         finally:
