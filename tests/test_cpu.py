@@ -113,19 +113,19 @@ def test_more_splits_than_fit_in_memory_at_once():
 @pytest.mark.parametrize("backward", [False, True])
 def test_more_than_one_thread_runs(set_threads, backward):
     # Flushing is a setting of one thread, so a subnormal result is another thread's work.
-    q = torch.zeros(1, 32, 16, 64)  # one task for each head, or the calling thread could finish what another began
-    k = v = torch.zeros(1, 32, 256, 64)
-    subnormal = torch.full_like(v, 2.0**-130)
-    results = torch.ops.fm_attn.attention(q, k, v)
+    # Each head is one task, or the caller could finish what another thread began. The call outlasts a time slice.
+    q, k = torch.zeros(1, 512, 16, 64), torch.zeros(1, 1, 256, 64).expand(1, 512, -1, -1)
+    subnormal = torch.full((1, 1, 256, 64), 2.0**-130).expand_as(k)
+    results = torch.ops.fm_attn.attention(q, k, k)
 
     def keeps_a_subnormal(threads):
         set_threads(threads)
-        subnormal.add(0)  # starts the pool first, since a new thread would inherit the setting
+        q.add(0)  # starts the pool first, since a new thread would inherit the setting
         if not torch.set_flush_denormal(True):
             pytest.skip("this processor cannot flush subnormals")
         try:
             if backward:
-                result = torch.ops.fm_attn.attention_backward(subnormal[:, :, :16], None, *results, None, q, k, v)[2]
+                result = torch.ops.fm_attn.attention_backward(subnormal[:, :, :16], None, *results, None, q, k, k)[2]
             else:
                 result = torch.ops.fm_attn.attention(q, k, subnormal)[0]
         finally:
@@ -133,7 +133,7 @@ def test_more_than_one_thread_runs(set_threads, backward):
         return result.count_nonzero() > 0
 
     assert not keeps_a_subnormal(1)
-    assert any(keeps_a_subnormal(2) for _ in range(100))  # on a busy machine, one thread may take every task
+    assert any(keeps_a_subnormal(2) for _ in range(20))  # on a busy machine, one thread may take every task
 
 
 def gradients_of(q, k, v, **options):
