@@ -6,11 +6,16 @@ import zlib
 import pytest
 import torch
 
-from torch_fm_attn import attention
+from torch_fm_attn import _profile, attention
 from torch_fm_attn._tuning import tuned
 
 pytest.register_assert_rewrite("support", "gradients")
 os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC gives no report on registers for code that the driver has cached
+
+# The tests are for the shipped profiles, in this process and in those that it starts.
+os.environ["FM_ATTN_PROFILES"] = os.devnull
+for _device in _profile.DEVICES:
+    _profile.use(_device, None)
 
 # "cuda-apple" is Apple's profile and lowering on an NVIDIA GPU.
 GPUS = [pytest.param(name, marks=getattr(pytest.mark, name.split("-")[0])) for name in ("mps", "cuda", "cuda-apple")]

@@ -118,7 +118,7 @@ def test_a_plan_prints():
     with tuned("apple", cores=10):
         assert str(plan((16, 2, 256), 1, 4096)).splitlines() == [
             "apple profile: splits 16, scratch 264192 bytes",
-            "  decode: tile 8 rows x 8 keys, grid 2 x 16 x 1, 256 threads, 8448 bytes of threadgroup memory",
+            "  decode: tile 8 rows x 8 keys, grid 2 x 16 x 1, 256 threads, 16640 bytes of threadgroup memory",
             "  reduce: grid 8 x 16 x 1, 256 threads, 1088 bytes of threadgroup memory",
             "  copied first: nothing",
         ]

@@ -37,6 +37,17 @@ def _plans(head_sizes):
                 yield fa.explain(*inputs, mask=mask)
                 if rows == 1 and max(dim, value_dim) <= MAX_GRADIENT_HEAD_SIZE:
                     yield parse_plan(internal.explain_backward(*inputs, mask=mask))
+            for dtype, dim, rows in itertools.product(DTYPES, (64, 128), (4, 256)):  # which also merge many rows
+                codes, exponents = (
+                    _meta(1, 1, 500, dim, dtype=torch.int8),
+                    _meta(1, 1, 500, dim // 8, dtype=torch.uint8),
+                )
+                q = _meta(1, rows, 1, dim, dtype=dtype)
+                yield parse_plan(internal.explain(q, codes, codes, k_exponents=exponents, v_exponents=exponents))
+    for dtype in DTYPES:
+        new, codes, exponents = _meta(1, 1, 1, 8, dtype=dtype), (torch.int8, 8), (torch.uint8, 1)
+        caches = (_meta(1, 1, 8, size, dtype=kind) for kind, size in (codes, codes, exponents, exponents))
+        yield parse_plan(internal.explain_append(new, new, *caches))
     for dtype, dim in itertools.product(DTYPES, (5, 64)):
         yield parse_plan(internal.explain_append(*(_meta(1, 1, tokens, dim, dtype=dtype) for tokens in (1, 1, 8, 8))))
     yield parse_plan(internal.explain_probe())
@@ -61,7 +72,9 @@ def _traits(source):
     macros = macros_of(source)
     kernel, element = macros["KERNEL"], macros["ELEMENT"]
     alone = {(kernel, name, value) for name, value in macros.items() if name != "THREADGROUP_BYTES"}
-    return alone | {(kernel, element, name, macros[name]) for name in ("PARTIAL", "BUFFERS", "SIMDGROUP_ROWS")}
+    return alone | {
+        (kernel, element, name, macros[name]) for name in ("PARTIAL", "QUANTISED", "BUFFERS", "SIMDGROUP_ROWS")
+    }
 
 
 def covering_sources():

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import autocast, flag, number, optional_number, optional_tensor, require_tensors
-from ._attention import attention, is_causal_bias
+from ._arguments import are_plain, autocast, flag, number, optional_number, optional_tensor, require_tensors
+from ._attention import attention, is_causal_bias, op_arguments, run_attention
 
 
 def scaled_dot_product_attention(
@@ -24,6 +24,11 @@ def scaled_dot_product_attention(
     As there, `is_causal` aligns the first query with the first key, leading dimensions broadcast, and a call that does
     not add up raises RuntimeError. A mask and `is_causal` combine.
     """
+    if attn_mask is None and _is_usual(query, key, value, dropout_p, is_causal, enable_gqa):
+        try:
+            return run_attention(op_arguments(query, key, value, is_causal, scale))  # type: ignore[no-any-return]
+        except (TypeError, ValueError):
+            pass  # it needs broadcasting or conversion, or it is refused below
     require_tensors(query=query, key=key, value=value)
     chance = float(dropout_p) if isinstance(dropout_p, Tensor) else number("dropout_p", dropout_p)
     if not 0 <= chance <= 1:
@@ -61,6 +66,16 @@ def scaled_dot_product_attention(
     if chance == 1:
         out = out * 0  # it stays in the graph, so that the gradients are zeros and not absent
     return out if rank == 4 else out.view(out.shape[-rank:]).contiguous()
+
+
+def _is_usual(q: Tensor, k: Tensor, v: Tensor, dropout_p: object, is_causal: object, enable_gqa: object) -> bool:
+    """Whether the call means what `attention` does, if that accepts it. Finding out the rest would triple its time."""
+    if torch.compiler.is_compiling() or not are_plain(q, k, v) or not q.dim() == k.dim() == 4:
+        return False
+    heads_agree = enable_gqa is True or (enable_gqa is False and q.shape[1] == k.shape[1])
+    return (
+        heads_agree and type(dropout_p) is float and dropout_p == 0 and (is_causal is False or q.shape[2] == k.shape[2])
+    )
 
 
 def top_left_causal(tokens: int, keys: int) -> dict[str, Any]:

@@ -22,21 +22,22 @@ _CUDNN_HEAD_SIZE = 256
 def why_unsupported(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
     """For a call that stock may be able to serve. One that does not add up is left for the drop-in to refuse."""
     tensors = (q, k, v) if mask is None else (q, k, v, mask)
-    if q.device.type not in ("mps", "cuda", "cpu") or (q.is_cuda and not _has_recent_card(q.device)):
+    if not (q.is_mps or q.is_cpu or (q.is_cuda and _has_recent_card(q.device))):
         return f"the device is {q.device}"
     if q.dtype not in DTYPES:
         return f"the dtype is {q.dtype}"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "it is under a transform such as jvp"
-    if any(tensor.is_nested or type(tensor).__name__ not in _OWN_TENSOR_TYPES for tensor in tensors):
-        return "a tensor is nested or of a subclass"
-    for rows in (q, v):
-        if rows.dim() < 2:
+    for tensor in tensors:
+        if tensor.is_nested or type(tensor).__name__ not in _OWN_TENSOR_TYPES:
+            return "a tensor is nested or of a subclass"
+    for shape in (q.shape, v.shape):
+        if len(shape) < 2:
             continue
-        too_long = isinstance(rows.shape[-2], int) and rows.shape[-2] > MAX_TOKENS  # export could not guard on this
-        if too_long or not 1 <= rows.shape[-1] <= MAX_HEAD_SIZE:
+        too_long = isinstance(shape[-2], int) and shape[-2] > MAX_TOKENS  # export could not guard on this
+        if too_long or not 1 <= shape[-1] <= MAX_HEAD_SIZE:
             return f"a head size is outside 1 to {MAX_HEAD_SIZE}, or there are more than {MAX_TOKENS} tokens"
-        if needs_gradient(tensors) and rows.shape[-1] > MAX_GRADIENT_HEAD_SIZE:
+        if shape[-1] > MAX_GRADIENT_HEAD_SIZE and needs_gradient(tensors):
             return f"it needs a gradient at a head size above {MAX_GRADIENT_HEAD_SIZE}"
     return None
 

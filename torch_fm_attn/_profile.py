@@ -25,13 +25,14 @@ _internal = torch.ops.fm_attn_internal
 
 @dataclass(frozen=True)
 class Rule:
-    """A `TilingRule` of mps_ops/host/profile.h. The fields up to `only_quantised` say which calls it is for."""
+    """A `TilingRule` of mps_ops/host/profile.h. The fields up to `least_heads` say which calls it is for."""
 
     kernel: str
     element_bytes: int
     head_size: int
     rows: int
     only_quantised: bool
+    least_heads: int
     simdgroup_rows: int
     simdgroups: int
     keys: int
@@ -103,7 +104,7 @@ def use(device: str, profile: Profile | None) -> None:
 
 
 def in_use(device: torch.device) -> Profile | None:
-    profile = _in_use.get(device.type)
+    profile = _in_use.get(device.type) if _in_use else None
     return profile if profile and profile.hardware == identity(str(device)) else None
 
 

@@ -54,7 +54,8 @@ def trials(device: str) -> list[Trial]:
     caches = {name: _decodes(heads) for name, heads in named.items()}
     caches |= {"float32": _decodes(_USUAL, _SINGLE), "int8": _decodes(_USUAL, storage="int8")}
     chosen = [Trial("decode", f"decode, {name}", workloads) for name, workloads in caches.items()]
-    if device == "cuda":  # Apple's profile has one tile for few rows and for many
+    if device == "cuda":  # its profile has more rules than Apple's
+        chosen += [Trial("decode", "decode, a large batch", [Workload(_USUAL, _HALF, 4096, batch=16)])]
         chosen += [Trial("prefill", f"decode on tiles, {name}", caches[name]) for name in (*named, "int8")]
         chosen += [Trial("prefill", "16 new tokens", [Workload(_USUAL, _HALF, keys, 16) for keys in (4096, 32768)])]
     chosen += [
@@ -80,6 +81,7 @@ def _applies(rule: Rule, kernel: str, workload: Workload) -> bool:
         and dim <= rule.head_size
         and heads // kv_heads * workload.tokens <= rule.rows
     )
+    fits &= workload.batch * kv_heads >= rule.least_heads
     return rule.kernel == kernel and fits and (workload.storage == "int8" or not rule.only_quantised)
 
 

@@ -11,6 +11,10 @@ namespace {
 // A mask over fewer keys than this is read in less time than a launch to label it takes.
 constexpr int kFewestLabelledKeys = 256;
 
+// Fitted to decode on an H100, at batch sizes from 8 to 128.
+constexpr double kShortestWave = 0.4, kCostOfSplit = 0.02;
+constexpr int kMostEvenedSplits = 8, kFewestEvenedKeys = 256;
+
 // How the work falls into threadgroups, before their steps are split. In backward_dkv, keys and query rows swap roles.
 struct Tiles {
   int across;    // key/value heads and slabs
@@ -41,13 +45,31 @@ double products_of(const Library& library, int keys) {
   return (is_forward ? 1.0 : 2.0) * std::max(library.rows, 16) * (library.key_width + library.value_width) * keys;
 }
 
+// Threadgroups run in waves that fill the GPU. A last wave of only a few still takes about half a full one's time,
+// which more and shorter splits make up for. Each costs a little, to start and to merge.
+int splits_for_even_waves(int fewest, int most, double waves_per_split) {
+  const auto cost = [&](int splits) {
+    const double waves = splits * waves_per_split, whole = std::ceil(waves) - 1;
+    return (whole + kShortestWave + (1 - kShortestWave) * (waves - whole)) / waves + kCostOfSplit * splits;
+  };
+  int best = fewest;
+  for (int splits = fewest + 1; splits <= std::min(most, kMostEvenedSplits); ++splits) {
+    if (cost(splits) < cost(best)) best = splits;
+  }
+  return best;
+}
+
 int choose_splits(const AttentionProblem& problem, const ChosenKernel& kernel, Tiles tiles, const Target& target) {
   if (problem.returns_splits) return problem.params.splits;
   if (problem.wanted_splits) return problem.wanted_splits;
   if (target.profile.splits) return *target.profile.splits;
   if (tiles.keys < target.profile.fewest_split_keys) return 1;
-  // Rounds down, since a few threadgroups more than the GPU holds at once would take a whole second wave.
-  const int64_t to_fill = std::llround(kernel.tiling.threadgroups_per_core * target.cores) / tiles.busy;
+  const int64_t wave = std::max<int64_t>(std::llround(kernel.tiling.threadgroups_per_core * target.cores), 1);
+  int64_t to_fill = wave / tiles.busy;
+  if (tiles.rows == 1 && to_fill < kMostEvenedSplits) {
+    to_fill = splits_for_even_waves(std::max(int(to_fill), 1), tiles.keys / kFewestEvenedKeys,
+                                    double(tiles.busy) / double(wave));
+  }
   // A command buffer cannot end inside a threadgroup, and a lone one may get only a quarter of its core's speed.
   const int fewest = int(4 * products_of(kernel.library, tiles.keys) / target.profile.products_per_core) + 1;
   const int wanted = std::max(int(std::min<int64_t>(to_fill, tiles.keys / kernel.tiling.min_split_keys)), fewest);
@@ -126,8 +148,9 @@ Plan plan_gradient(Kernel kernel, const AttentionProblem& problem, const Target&
 
 Plan plan_reduce(const ReduceProblem& problem) {
   ReduceParams params = problem.params;
-  params.column_blocks = ceil_div(params.value_dim, kSimdWidth);
-  return plan_of({{reduce_library(problem.element, params.splits)},
+  const Library library = reduce_library(problem);
+  params.column_blocks = ceil_div(params.value_dim, library.value_width);
+  return plan_of({{library},
                   {int64_t(params.column_blocks) * params.tokens, params.heads, problem.batch},
                   params,
                   {{FM_SLOT_SPLIT_OUT, Operand::split_out},

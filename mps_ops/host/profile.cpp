@@ -23,13 +23,13 @@ const Profile& apple_profile() {
       .products_per_core = 2e10,
       .fewest_split_keys = 0,
       .decode_rows = {8, 8, 8},
-      // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys
+      // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys; then only quantised, least heads
       .decode = {
-          {2, 256, kAny,           {4, 8, 2, 1, 128, 3.2, 16}, true},
-          {2,  64, kAny,           {4, 8, 2, 1, 128, 3.2, 16}},
-          {2, 128, kAny,           {4, 8, 2, 1, 128, 3.2, 16}},
-          {2, 256, kAny,           {4, 8, 2, 1, 128, 3.2, 16}},
-          {4, 256, kAny,           {4, 8, 1, 1, 128, 3.2, 16}},
+          {2, 256, kAny,           {4, 8, 2, 2, 128, 3.2, 16}, true},
+          {2,  64, kAny,           {4, 8, 2, 2, 128, 3.2, 16}},
+          {2, 128, kAny,           {4, 8, 2, 2, 128, 3.2, 16}},
+          {2, 256, kAny,           {4, 8, 2, 2, 128, 3.2, 16}},
+          {4, 256, kAny,           {4, 8, 1, 2, 128, 3.2, 16}},
           {2, 512, kAny,           {2, 8, 1, 1, 128, 3.2, 16}},
           {4, 576, kAny,           {1, 8, 1, 1, 128, 3.2, 16}},
       },
@@ -59,9 +59,10 @@ const Profile& nvidia_profile() {
       .products_per_core = std::numeric_limits<double>::infinity(),
       .fewest_split_keys = 129,
       .decode_rows = {4, 16, 4},
-      // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys
+      // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys; then only quantised, least heads
       .decode = {
-          {2, 256, kAny,           {4, 8, 4, 4, 128, 2, 64}, true},
+          {2, 256,    4,           {4, 4, 4, 4, 168, 3, 32}, true},
+          {2, 128,    4,           {4, 8, 8, 4, 255, 1, 32}, false, 96},
           {2, 256,    4,           {4, 4, 4, 4, 128, 3, 32}},
           {2,  64, kAny,           {8, 4, 4, 8, 255, 2, 32}},
           {2, 256, kAny,           {8, 8, 4, 8, 255, 1, 32}},

@@ -23,13 +23,14 @@ struct Tiling {
 
 constexpr int kAny = std::numeric_limits<int>::max();
 
-// Applies to calls within all three bounds.
+// Applies to calls within all its bounds.
 struct TilingRule {
   int element_bytes;
   int head_size;
   int rows;  // query rows per key/value head: G x T
   Tiling tiling;
   bool only_quantised = false;
+  int least_heads = 0;  // key/value heads in the whole batch
 };
 
 struct Profile {

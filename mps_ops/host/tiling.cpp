@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kStateBytes = 2 * kFloatBytes;  // a row's maximum and sum
 constexpr int kMaxDecodeRows = 8;             // per threadgroup; a larger query group is cut into chunks
+constexpr int kManyMergedRows = 256;
 constexpr int kSmallKernelRegisters = 128;
 constexpr int kWidestSlab = 256;      // of a prefill's output, which stays in registers
 constexpr int kWidestPairSlab = 128;  // of each of backward_dkv's two outputs
@@ -30,7 +31,8 @@ int precision_of(const AttentionProblem& problem) {
 const Tiling* find_tiling(const std::vector<TilingRule>& rules, const AttentionProblem& problem) {
   const auto rule = std::find_if(rules.begin(), rules.end(), [&](const TilingRule& rule) {
     return bytes_of(problem.element) <= rule.element_bytes && head_size(problem) <= rule.head_size &&
-           query_rows(problem) <= rule.rows && (problem.is_quantised || !rule.only_quantised);
+           query_rows(problem) <= rule.rows && (problem.is_quantised || !rule.only_quantised) &&
+           int64_t(problem.batch) * problem.kv_heads >= rule.least_heads;
   });
   return rule == rules.end() ? nullptr : &rule->tiling;
 }
@@ -203,14 +205,19 @@ Library label_library(Type element, int keys) {
           .keys = keys};
 }
 
-// The work is a wait for memory, so many splits are shared among SIMD-groups to have all loads in flight at once.
-Library reduce_library(Type element, int splits) {
-  const int simdgroups = splits <= 8 ? 1 : 8;
+// The work is a wait for memory. Few rows are spread thin, to have all their loads in flight at once. Many would then
+// take longer to start than to merge.
+Library reduce_library(const ReduceProblem& problem) {
+  const ReduceParams& params = problem.params;
+  const bool has_many_rows = int64_t(problem.batch) * params.heads * params.tokens >= kManyMergedRows;
+  const int lane_columns = has_many_rows ? (params.value_dim > 2 * kSimdWidth ? 4 : 2) : 1;
+  const int simdgroups = params.splits <= 8 ? 1 : has_many_rows ? 4 : 8;
   return {.kernel = Kernel::reduce,
-          .element = element,
+          .element = problem.element,
           .threads = simdgroups * kSimdWidth,
-          .threadgroup_bytes = simdgroups * (kSimdWidth * kFloatBytes + kStateBytes),
-          .registers = kSmallKernelRegisters};
+          .threadgroup_bytes = simdgroups * (lane_columns * kSimdWidth * kFloatBytes + kStateBytes),
+          .registers = kSmallKernelRegisters,
+          .value_width = lane_columns * kSimdWidth};
 }
 
 Library append_library(const AppendProblem& problem) {

@@ -30,7 +30,7 @@ void check_rule(Kernel kernel, const TilingRule& rule, const Profile& profile);
 
 Library backward_rows_library(const AttentionProblem& problem);
 Library label_library(Type element, int keys);
-Library reduce_library(Type element, int splits);
+Library reduce_library(const ReduceProblem& problem);
 Library append_library(const AppendProblem& problem);
 Library probe_library();
 

@@ -25,7 +25,7 @@ static_assert(!(kSharedBuffer && Transfer::kWritesAtStart), "this lowering would
   const TileLane place = find_tile_lane(work.rows.begin + first_row, lane);
   // A SIMD-group with no row only helps to stage. That is worth a test where rows are few, which is where keys are
   // split.
-  const bool has_rows = !kPartial || work.rows.begin + first_row < work.rows.end;
+  const bool has_rows = !kPartial || kSimdgroups == 1 || work.rows.begin + first_row < work.rows.end;
   const CacheRows key_rows = work.key_rows(k);
   const CacheRows value_rows = work.value_rows(v);
 
