@@ -61,6 +61,8 @@ def _supports(attend: Attend, inputs: Inputs) -> bool:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # PyTorch explains each refusal at length
             attend(*inputs)
+    except torch.OutOfMemoryError:
+        raise  # dropping the peer would flatter us
     except RuntimeError:
         return False
     return True

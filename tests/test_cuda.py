@@ -40,7 +40,7 @@ def spilled_bytes(report):
     ("profile", "architecture", "dtype", "heads", "tokens"),
     [
         ("nvidia", 90, torch.bfloat16, (32, 8, 128), 1),
-        ("nvidia", 90, torch.float16, (32, 8, 128), 4096),
+        ("nvidia", 90, torch.float16, (16, 2, 256), 4096),
         ("nvidia", 80, torch.bfloat16, (16, 2, 96), 2),
         ("nvidia", 120, torch.float32, (16, 2, 256), 1),
         ("nvidia", 89, torch.float32, (64, 8, 64), 4096),

@@ -104,17 +104,18 @@ def run_op(op: Any, arguments: tuple[Any, ...], return_lse: bool) -> Tensor | tu
     return (out, row_max + row_log_sum) if wants_lse else out
 
 
-def run_attention(arguments: tuple[Any, ...], return_lse: bool = False) -> Any:
-    """Whatever may trace or differentiate a call sees the public op."""
-    if (
-        return_lse is not False
-        or torch.compiler.is_compiling()
-        or type(arguments[0]) is not Tensor
+def is_traced() -> bool:
+    """Whatever may trace or transform a call must see the public op."""
+    return bool(
+        torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._get_tracing_state()
         or torch._C._are_functorch_transforms_active()
-        or needs_gradient(arguments)
-    ):
+    )
+
+
+def run_attention(arguments: tuple[Any, ...], return_lse: bool = False) -> Any:
+    if return_lse is not False or is_traced() or type(arguments[0]) is not Tensor or needs_gradient(arguments):
         return run_op(attention_op, arguments, return_lse)
     return output_only_op(*arguments)
 

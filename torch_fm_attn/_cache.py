@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import are_plain, flag
-from ._attention import needs_gradient, op_arguments, run_attention
+from ._attention import is_traced, needs_gradient, op_arguments, run_attention
 from ._inference_only import depending_on, detached
 from ._padding import trimmed
 from ._ring import LAST_POSITION, Ring, counted_from
@@ -45,7 +45,7 @@ class KVCache(KVStore):
             return self._checked_step(q, k, v, length, options)
         usual, buffers = self._usual_step, self._buffers
         kind = kind_of(q, k, buffers)
-        if kind != usual.kind or length > usual.last_start:
+        if kind != usual.kind or length > usual.last_start or is_traced():
             return self._checked_step(q, k, v, length, options, kind)
         out = usual.repeat(q, k, v, buffers, length)
         self._host_length.note(buffers["length"], length + usual.tokens)

@@ -26,7 +26,7 @@ def scaled_dot_product_attention(
     """
     if attn_mask is None and _is_usual(query, key, value, dropout_p, is_causal, enable_gqa):
         try:
-            return run_attention(op_arguments(query, key, value, is_causal, scale))  # type: ignore[no-any-return]
+            return run_attention(op_arguments(query, key, value, is_causal, scale))
         except (TypeError, ValueError):
             pass  # it needs broadcasting or conversion, or it is refused below
     require_tensors(query=query, key=key, value=value)

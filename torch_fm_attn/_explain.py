@@ -69,7 +69,7 @@ def explain(
 ) -> Plan:
     """Says how `attention` would carry out this call, without running it. It raises what `attention` would."""
     require_tensors(q=q, k=k, v=v)
-    flag("return_lse", return_lse)  # the statistics are always computed, so the plan is the same either way
+    flag("return_lse", return_lse)  # it changes no launch
     if options.get("block_table") is None:
         q, k, v = map(_as_autocast_would_give, (q, k, v))
     elif autocast_dtype(q) is not None:

@@ -1,6 +1,7 @@
 """When `activate()` leaves a call to stock SDPA."""
 
 import functools
+import itertools
 import platform
 import re
 
@@ -10,13 +11,22 @@ from torch.autograd import forward_ad
 
 from ._arguments import DTYPES, MAX_GRADIENT_HEAD_SIZE, MAX_HEAD_SIZE, MAX_TOKENS
 from ._attention import needs_gradient
-from ._profile import in_use
+from ._profile import StockWin, in_use
 
 _OWN_TENSOR_TYPES = {"Tensor", "Parameter", "FakeTensor", "FunctionalTensor"}  # the last two are the compiler's
+_MOST_SCORES_ON_A_MAC = 2048**2  # of one head: the most that `tune` tries
 _STOCK_DECODE_TOKENS = 8  # up to this many, stock's Metal kernels use no matrices
 _STOCK_MATRIX_HEAD_SIZES = (64, 96, 128, 256)
-_CUDNN_TOKENS = 512
-_CUDNN_HEAD_SIZE = 256
+
+# As `tune` found them on an H100, where stock's cuDNN back end has instructions that portable tiles do not.
+_STOCK_WINS_ON_NVIDIA = (
+    *(
+        StockWin(dtype, head_size, trains, 128 if trains or head_size == 128 else 512)
+        for dtype, head_size, trains in itertools.product(("float16", "bfloat16"), (64, 128, 256), (False, True))
+    ),
+    StockWin("float32", 128, True, None),
+    StockWin("float32", 256, True, 128),
+)
 
 
 def why_unsupported(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
@@ -44,25 +54,32 @@ def why_unsupported(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str
 
 def why_slower(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float) -> str | None:
     """Only for plain calls: with a mask or dropout, stock's fastest kernels do not apply or do not skip."""
-    if mask is not None or dropout_p != 0 or q.dim() < 2 or q.shape[-1] != v.shape[-1] or torch.compiler.is_exporting():
+    if (
+        mask is not None
+        or dropout_p != 0
+        or min(q.dim(), k.dim(), v.dim()) < 2
+        or q.shape[-1] != v.shape[-1]
+        or torch.compiler.is_exporting()
+    ):
         return None
     tokens, dim = q.shape[-2:]
     trains = needs_gradient((q, k, v))
-    if profile := in_use(q.device):
-        dtype = str(q.dtype).removeprefix("torch.")
-        alike = [
-            win for win in profile.stock_wins if (win.dtype, win.trains) == (dtype, trains) and dim <= win.head_size
-        ]
-        least = min(alike, key=lambda win: win.head_size).from_tokens if alike else None
-        return "the tuned profile says that it is faster" if least and tokens >= least else None
-    if q.dtype == torch.float32:
-        return None
-    if q.is_cuda and tokens >= _CUDNN_TOKENS and dim <= _CUDNN_HEAD_SIZE and dim % 8 == 0:
-        return "its kernels for NVIDIA's newer tensor cores are faster"
+    if (profile := in_use(q.device)) or q.is_cuda:
+        kind = str(q.dtype).removeprefix("torch."), trains
+        wins = profile.stock_wins if profile else _STOCK_WINS_ON_NVIDIA
+        alike = [win for win in wins if (win.dtype, win.trains) == kind and dim <= win.head_size]
+        win = min(alike, key=lambda win: win.head_size, default=None)
+        if not (win and win.from_tokens and tokens >= win.from_tokens and dim % 8 == 0):  # as stock's fast kernels need
+            return None
+        # On a Mac, stock may build every score at other head sizes, or have done so in the measured calls.
+        if q.is_mps and (dim != win.head_size or tokens * k.shape[-2] > _MOST_SCORES_ON_A_MAC):
+            return None
+        return "the device's profile says that it is faster"
     # Only Metal 4's tensor operations reach an M5's matrix units, at about four times our tiles' rate. Training stays
     # here, where its memory is linear in the length.
     if (
         q.is_mps
+        and q.dtype != torch.float32
         and not trains
         and _stock_has_matrix_units()
         and tokens > _STOCK_DECODE_TOKENS

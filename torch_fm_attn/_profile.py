@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import operator
 import os
 import platform
 import tempfile
@@ -25,14 +26,15 @@ _internal = torch.ops.fm_attn_internal
 
 @dataclass(frozen=True)
 class Rule:
-    """A `TilingRule` of mps_ops/host/profile.h. The fields up to `least_heads` say which calls it is for."""
+    """A `TilingRule` of mps_ops/host/profile.h. The fields up to `heads_below` say which calls it is for."""
 
     kernel: str
     element_bytes: int
     head_size: int
     rows: int
     only_quantised: bool
-    least_heads: int
+    heads_from: int
+    heads_below: int
     simdgroup_rows: int
     simdgroups: int
     keys: int
@@ -130,13 +132,15 @@ def _record(kind: Any, given: Any) -> Any:
 
 def parse(content: bytes) -> Profile:
     fields = json.loads(content)
+    if not isinstance(fields, dict):
+        raise ValueError("it holds no JSON object")
     if (version := fields["format"]) != FORMAT_VERSION:
         raise ValueError(f"its format is {version!r}, and this release reads format {FORMAT_VERSION}")
     rules = tuple(_record(Rule, rule) for rule in fields["rules"])
     if unknown := {rule.kernel for rule in rules} - {*KERNELS}:
         raise ValueError(f"there is no kernel {unknown.pop()!r}")
     stock_wins = tuple(_record(StockWin, win) for win in fields["stock_wins"])
-    return Profile(str(fields["hardware"]), tuple(map(int, fields["decode_rows"])), rules, stock_wins)
+    return Profile(str(fields["hardware"]), tuple(map(operator.index, fields["decode_rows"])), rules, stock_wins)
 
 
 def load_saved() -> None:

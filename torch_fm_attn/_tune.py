@@ -52,7 +52,11 @@ def trials(device: str) -> list[Trial]:
     prompt = 4096 if device == "cuda" else 1024  # long enough to fill the GPU
     named = {"/".join(map(str, heads)): heads for heads in _SHAPES}
     caches = {name: _decodes(heads) for name, heads in named.items()}
-    caches |= {"float32": _decodes(_USUAL, _SINGLE), "int8": _decodes(_USUAL, storage="int8")}
+    caches |= {
+        name: _decodes(_USUAL, dtype, storage)
+        + [Workload((8, 2, 256), dtype, 4096, storage=storage)]  # one rule has both
+        for name, dtype, storage in (("float32", _SINGLE, "dense"), ("int8", _HALF, "int8"))
+    }
     chosen = [Trial("decode", f"decode, {name}", workloads) for name, workloads in caches.items()]
     if device == "cuda":  # its profile has more rules than Apple's
         chosen += [Trial("decode", "decode, a large batch", [Workload(_USUAL, _HALF, 4096, batch=16)])]
@@ -81,7 +85,7 @@ def _applies(rule: Rule, kernel: str, workload: Workload) -> bool:
         and dim <= rule.head_size
         and heads // kv_heads * workload.tokens <= rule.rows
     )
-    fits &= workload.batch * kv_heads >= rule.least_heads
+    fits &= rule.heads_from <= workload.batch * kv_heads < rule.heads_below
     return rule.kernel == kernel and fits and (workload.storage == "int8" or not rule.only_quantised)
 
 
@@ -93,24 +97,27 @@ def _run(trial: Trial, device: str, profile: Profile, defaults: Profile) -> tupl
         which = 1 if first.dtype == _SINGLE else 2 if first.storage == "int8" else 0
         limits = [(*profile.decode_rows[:which], rows, *profile.decode_rows[which + 1 :]) for rows in _DECODE_ROWS]
         profile = search.best(profile, [replace(profile, decode_rows=rows) for rows in limits])
-        return profile, Gain(trial.title, search.time(defaults), search.time(profile))
+        return profile, Gain(trial.title, *search.compare(defaults, profile))
     with tuned(decode_rows=64 if trial.kernel == "decode" else 0):
         search = Search(device, trial.workloads)
         index = next(index for index, rule in enumerate(profile.rules) if _applies(rule, trial.kernel, first))
         profile = search.improve_rule(profile, index)
-        return profile, Gain(trial.title, search.time(defaults), search.time(profile))
+        return profile, Gain(trial.title, *search.compare(defaults, profile))
 
 
 def _stock_wins_from(device: str, dtype: torch.dtype, heads: tuple[int, int, int], trains: bool) -> StockWin:
-    """From the longest prompt down to one token on a long cache, for as long as stock is faster."""
+    """From the longest prompt down, for as long as stock is faster."""
     least = None
-    for tokens in (*{"cuda": (4096, 1024), "mps": (2048,), "cpu": ()}[device], 512, 128, 1):
-        workload = Workload(heads, dtype, 4096 if tokens == 1 else tokens, tokens, trains=trains)
+    for tokens in (*{"cuda": (4096, 1024), "mps": (2048,), "cpu": ()}[device], 512, 128):
+        workload = Workload(heads, dtype, tokens, tokens, trains=trains)
         input_sets = workload.input_sets(device)[:16]
         sides = {"ours": workload.ours(device), "stock": with_backward(plain_sdpa) if trains else plain_sdpa}
-        times = microseconds(
-            device, {name: [partial(attend, *rows) for rows in input_sets] for name, attend in sides.items()}, rounds=3
-        )
+        try:
+            sides["stock"](*input_sets[0])
+        except RuntimeError:  # as when it builds every score and runs out of memory
+            break
+        calls = {name: [partial(attend, *rows) for rows in input_sets] for name, attend in sides.items()}
+        times = microseconds(device, calls, rounds=3)
         if times["stock"] * _STOCK_MARGIN > times["ours"]:
             break
         least = tokens

@@ -11,7 +11,7 @@ import torch
 
 from ._explain import Plan, parse_plan
 from ._profile import Profile, Rule, use
-from ._timing import microseconds
+from ._timing import Call, microseconds
 from ._workload import Inputs, Workload, as_tuple, has_rows, is_close
 
 _LEAST_GAIN = 1.015  # less is within a timing's noise
@@ -44,8 +44,24 @@ class Timed:
                 return float("inf")
         except RuntimeError:
             return float("inf")
-        calls = [partial(self.attend, *inputs) for inputs in self.input_sets]
-        return microseconds(self.device, {"ours": calls}, rounds=3)["ours"]
+        return microseconds(self.device, {"ours": self._calls()}, rounds=3)["ours"]
+
+    def compare(self, first: Profile, second: Profile) -> tuple[float, float]:
+        contexts, plans = {"first": partial(self._under, first), "second": partial(self._under, second)}, {}
+        for name, context in contexts.items():
+            with context():
+                plans[self.plan()] = name  # equal plans are timed once
+        times = list(
+            microseconds(self.device, dict.fromkeys(plans.values(), self._calls()), contexts=contexts).values()
+        )
+        return times[0], times[-1]
+
+    def _calls(self) -> list[Call]:
+        return [partial(self.attend, *inputs) for inputs in self.input_sets]
+
+    def _under(self, profile: Profile) -> contextlib.nullcontext[None]:
+        use(self.device, profile)
+        return contextlib.nullcontext()
 
 
 class Search:
@@ -63,9 +79,18 @@ class Search:
         self._times |= {key: key[0].time() for key in keys if key not in self._times}
         return statistics.geometric_mean(self._times[key] for key in keys)
 
+    def compare(self, first: Profile, second: Profile) -> tuple[float, float]:
+        """Fresh times, taken in turns. The least of many earlier ones owes something to luck, and to the clock's drift."""
+        pairs = [timed.compare(first, second) for timed in self.timed]
+        first_time, second_time = map(statistics.geometric_mean, zip(*pairs, strict=True))
+        return first_time, second_time
+
     def best(self, current: Profile, candidates: Sequence[Profile]) -> Profile:
         best = min(self._prepared(candidates), key=self.time, default=current)
-        return best if self.time(best) * _LEAST_GAIN < self.time(current) else current
+        if self.time(best) * _LEAST_GAIN >= self.time(current):
+            return current
+        before, after = self.compare(current, best)
+        return best if after * _LEAST_GAIN < before else current
 
     def improve_rule(self, profile: Profile, index: int) -> Profile:
         def with_rules(rules: Iterator[Rule]) -> list[Profile]:

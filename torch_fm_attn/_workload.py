@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import reference
-from ._attention import attention, attention_op
+from ._attention import attention, op_arguments, run_attention
 
 Inputs = tuple[Tensor, ...]  # q, k and v, and whatever else their storage takes
 Results = Tensor | tuple[Tensor, ...]  # the output, or the three gradients
@@ -102,10 +102,11 @@ class Workload:
     def ours(self, device: str) -> Attend:
         if self.storage == "paged":
             return lambda q, k, v, table: attention(q, k, v, causal=True, kv_len=self.keys, block_table=table)
+        # These two are the attention of a KVCache step, without its append.
         if self.storage == "ring":
-            return lambda q, k, v: attention_op(q, k, v, True, kv_len=self.keys + self.keys // 3, ring=True)[0]
+            return lambda q, k, v: run_attention(op_arguments(q, k, v, True, kv_len=self.keys * 4 // 3, ring=True))
         if self.storage == "int8":
-            return lambda q, k, v, of_k, of_v: attention_op(q, k, v, True, k_exponents=of_k, v_exponents=of_v)[0]
+            return lambda q, k, v, *exponents: run_attention(op_arguments(q, k, v, True, exponents=exponents))
         attend: Attend = partial(attention, **self.options(device))
         return with_backward(attend) if self.trains else attend
 

@@ -23,7 +23,7 @@ const Profile& apple_profile() {
       .products_per_core = 2e10,
       .fewest_split_keys = 0,
       .decode_rows = {8, 8, 8},
-      // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys; then only quantised, least heads
+      // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys; then only quantised, heads
       .decode = {
           {2, 256, kAny,           {4, 8, 2, 2, 128, 3.2, 16}, true},
           {2,  64, kAny,           {4, 8, 2, 2, 128, 3.2, 16}},
@@ -49,7 +49,7 @@ const Profile& apple_profile() {
   return profile;
 }
 
-// Chosen on an H100 with `python -m benchmarks.sweep`. The memory limit is the least of any supported NVIDIA GPU.
+// Chosen on an H100 with `python -m torch_fm_attn tune`. The memory limit is the least of any supported NVIDIA GPU.
 const Profile& nvidia_profile() {
   // clang-format off
   static const Profile profile{
@@ -59,10 +59,10 @@ const Profile& nvidia_profile() {
       .products_per_core = std::numeric_limits<double>::infinity(),
       .fewest_split_keys = 129,
       .decode_rows = {4, 16, 4},
-      // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys; then only quantised, least heads
+      // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys; then only quantised, heads
       .decode = {
           {2, 256,    4,           {4, 4, 4, 4, 168, 3, 32}, true},
-          {2, 128,    4,           {4, 8, 8, 4, 255, 1, 32}, false, 96},
+          {2, 128,    4,           {4, 8, 8, 4, 255, 1, 32}, false, {96, 133}},  // one unsplit wave, which needs no merge
           {2, 256,    4,           {4, 4, 4, 4, 128, 3, 32}},
           {2,  64, kAny,           {8, 4, 4, 8, 255, 2, 32}},
           {2, 256, kAny,           {8, 8, 4, 8, 255, 1, 32}},
@@ -75,12 +75,13 @@ const Profile& nvidia_profile() {
           {2,  64,   16,           {16, 1, 64, 2, 255, 4, 64}},
           {2, 128,   16,           {16, 1, 64, 2, 255, 4, 64}},
           {2, 256,   16,           {16, 2, 32, 2, 255, 2, 32}},
-          {2, 256,   64,           {16, 4, 64, 2, 255, 2, 128}},
+          {2, 256,   64,           {16, 4, 64, 2, 255, 2, 256}},
           {2,  64, kAny,           {32, 4, 64, 2, 255, 2, 256}},
-          {2, 128, kAny,           {32, 4, 32, 2, 255, 2, 256}},
+          {2, 128, kAny,           {32, 4, 64, 2, 255, 2, 256}},
           {2, 256, kAny,           {16, 4, 64, 2, 255, 2, 256}},
           {2, 576, kAny,           {16, 2, 16, 2, 255, 2, 64}},
-          {4, 128, kAny,           {16, 4, 32, 2, 255, 2, 128}},
+          {4,  64, kAny,           {16, 4, 32, 2, 255, 2, 128}},
+          {4, 128, kAny,           {32, 4, 32, 2, 255, 2, 128}},
           {4, 256, kAny,           {16, 4, 16, 2, 255, 2, 128}},
           {4, 576, kAny,           {16, 1, 16, 2, 255, 2, 64}},
       },
@@ -92,7 +93,7 @@ const Profile& nvidia_profile() {
           {4, 256, kAny,           {16, 2, 16, 1, 255, 2, 256}},
       },
       .backward_dkv = {
-          {2,  64, kAny,           {16, 4, 64, 4, 255, 2, 256}},
+          {2,  64, kAny,           {16, 4, 128, 4, 255, 2, 256}},
           {2, 128, kAny,           {16, 4, 64, 2, 255, 2, 256}},
           {2, 256, kAny,           {16, 4, 16, 2, 255, 2, 256}},
           {4, 128, kAny,           {16, 4, 16, 2, 255, 2, 256}},

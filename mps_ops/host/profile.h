@@ -30,7 +30,7 @@ struct TilingRule {
   int rows;  // query rows per key/value head: G x T
   Tiling tiling;
   bool only_quantised = false;
-  int least_heads = 0;  // key/value heads in the whole batch
+  Span heads = {0, kAny};  // key/value heads in the whole batch
 };
 
 struct Profile {

@@ -1,4 +1,5 @@
-// Where the chunks of q, k and v lie. How a cache is stored is known only here.
+// Where the chunks of q, k and v lie: in dense rows, a ring or pages, as elements or as codes. No main loop knows
+// which.
 #pragma once
 
 #include "codes.h"

@@ -1,4 +1,4 @@
-// Inputs whose dtype is not always q's.
+// Reads the inputs whose dtype is not always q's, and says what a hidden key's score is.
 #pragma once
 
 #include "dialect.h"

@@ -20,7 +20,7 @@
   const device uint* labels [[buffer(FM_SLOT_LABELS)]],              \
   const device uchar* sinks [[buffer(FM_SLOT_SINKS)]],               \
   const device uchar* slopes [[buffer(FM_SLOT_SLOPES)]],             \
-  const device uint* seed [[buffer(FM_SLOT_SEED)]],                \
+  const device uint* seed [[buffer(FM_SLOT_SEED)]],                  \
   const device int* block_table [[buffer(FM_SLOT_BLOCK_TABLE)]],     \
   const device uchar* k_exponents [[buffer(FM_SLOT_K_EXPONENTS)]],   \
   const device uchar* v_exponents [[buffer(FM_SLOT_V_EXPONENTS)]]
@@ -50,6 +50,8 @@ struct Options {
 
 // The keys that a threadgroup takes in one turn of its main loop.
 FM_CONST int kStepKeys = FM_STEP_KEYS;
+
+static_assert((kStepKeys & (kStepKeys - 1)) == 0 && (kThreads & (kThreads - 1)) == 0, "see CacheRows::at");
 
 FM_FUNC int start_of_step(int key) { return steps_are_aligned() ? key / kStepKeys * kStepKeys : key; }
 
