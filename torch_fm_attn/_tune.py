@@ -53,8 +53,7 @@ def trials(device: str) -> list[Trial]:
     named = {"/".join(map(str, heads)): heads for heads in _SHAPES}
     caches = {name: _decodes(heads) for name, heads in named.items()}
     caches |= {
-        name: _decodes(_USUAL, dtype, storage)
-        + [Workload((8, 2, 256), dtype, 4096, storage=storage)]  # one rule has both
+        name: [*_decodes(_USUAL, dtype, storage), Workload((8, 2, 256), dtype, 4096, storage=storage)]
         for name, dtype, storage in (("float32", _SINGLE, "dense"), ("int8", _HALF, "int8"))
     }
     chosen = [Trial("decode", f"decode, {name}", workloads) for name, workloads in caches.items()]

@@ -80,7 +80,7 @@ class Search:
         return statistics.geometric_mean(self._times[key] for key in keys)
 
     def compare(self, first: Profile, second: Profile) -> tuple[float, float]:
-        """Fresh times, taken in turns. The least of many earlier ones owes something to luck, and to the clock's drift."""
+        """Fresh times, taken in turns. The least of many earlier ones owes something to luck and to drift."""
         pairs = [timed.compare(first, second) for timed in self.timed]
         first_time, second_time = map(statistics.geometric_mean, zip(*pairs, strict=True))
         return first_time, second_time
