@@ -44,7 +44,7 @@ def gpu(request):
     yield from _use(request.param)
 
 
-@pytest.fixture(params=["cuda", "cuda-apple"])
+@pytest.fixture(params=GPUS[1:])
 def cuda(request):
     yield from _use(request.param)
 

@@ -19,6 +19,7 @@ ATTESTED = {
     "mem_flags::mem_device": ("a barrier's flag", "6.9.1; MLX cross_entropy.h"),
     "precise::log2": ("(float)", "6.5; MLX unary_ops.h"),
     "precise::tanh": ("(float)", "6.5; MLX unary_ops.h"),
+    "rint": ("(float)", "MLX unary_ops.h"),
     "simd_all": ("bool (bool)", "6.9.2; MLX reduction/ops.h"),
     "simd_shuffle": ("T (T data, ushort lane)", "6.9.2; MLX scan.h"),
     "simdgroup_load": (

@@ -22,7 +22,7 @@ HOSTILE = [-(2**63), -(2**31), -1, 34, 2**24 + 1, 2**31 - 1, 2**32 + 5, 2**63 - 
 def test_each_kernel_family(gpu, case, dtype):
     inputs = make_inputs(case.heads, case.tokens, case.keys, dtype=dtype, peaked=True)
     out = case.run(*(tensor.to(gpu) for tensor in inputs), causal=True, **on_device(case.options, gpu))
-    assert_accurate(out, *inputs, causal=True, **case.options)
+    assert_accurate(out, **case.as_stored(dict(zip("qkv", inputs, strict=True), causal=True, **case.options)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from caches import bytes_of
-from test_hf import MODES, Spy, assert_close, eager, ours, prompt_for
+from hf_support import MODES, Spy, assert_close, eager, ours, prompt_for
 from tiny_models import VOCABULARY, generated_logits, left_padded, tiny_model
 from torch._dynamo.utils import counters
 

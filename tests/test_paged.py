@@ -159,7 +159,7 @@ def test_bad_arguments_of_attention(device, changes, error, message):
         ({"position": 30}, ValueError, "position is 30, but it must be at most 29"),
         ({"position": 1.0}, TypeError, "position is 1.0"),
         ({"position": ints([0, 0, 0])}, ValueError, r"position has shape \[3\]"),
-        ({"block_table": None, "position": ints([0, 0])}, ValueError, "k_cache has batch size 4"),
+        ({"block_table": None, "position": ints([0, 0])}, ValueError, "k_new has batch size 2"),
         ({"rotary_cos": torch.ones(9, 4)}, ValueError, "they go together"),
         (dict.fromkeys(["rotary_cos", "rotary_sin"], torch.ones(9, 33)), ValueError, "from 1 to 32 pairs"),
         (dict.fromkeys(["rotary_cos", "rotary_sin"], torch.ones(7, 4)), ValueError, "every token's position"),

@@ -91,10 +91,10 @@ def test_every_kernel_runs_clean_without_a_fault_planted():
         ),
         ("chunk.h", "if (present)", "", r"\[out of bounds\].* reads .* at chunk\.h:\d+ in .*device buffer"),
         (
-            "kv_append.metal",
+            "new_rows.h",
             "column < columns",
             "column <= columns",
-            r"\[(out of bounds|race between threadgroups)\].*kv_append\.metal",
+            r"\[(out of bounds|race between threadgroups)\].*new_rows\.h",
         ),
         ("reduce.metal", "area.peaks[simdgroup]", "area.peaks[simdgroup + 1]", r"\[out of bounds\].*reduce\.metal"),
         ("reduce.metal", "area.sums[simdgroup] =", "(void)", r"\[unwritten threadgroup memory\].*reduce\.metal"),

@@ -68,7 +68,7 @@ def test_it_is_one_launch_with_no_wait():
         (ValueError, "cu_seqlens_q has 0 entries", {"cu_seqlens_q": torch.zeros(0, dtype=torch.int32)}),
         (ValueError, "at most 65537", {"cu_seqlens_q": torch.zeros(65538, dtype=torch.int32)}),
         (TypeError, "cu_seqlens_q has dtype torch.float32", {"cu_seqlens_q": torch.tensor([0.0, 2, 5])}),
-        (TypeError, "cu_seqlens_k is a NoneType", {"cu_seqlens_k": None}),
+        (TypeError, "cu_seqlens_k is None", {"cu_seqlens_k": None}),
         (ValueError, "max_seqlen_q is 2, but sequence 1", {"max_seqlen_q": 2}),
         (ValueError, "max_seqlen_k is 4, but sequence 1", {"max_seqlen_k": 4}),
         (ValueError, "max_seqlen_k is -1", {"max_seqlen_k": -1}),

@@ -19,7 +19,7 @@ from ._arguments import (
 
 attention_op = torch.ops.fm_attn.attention.default
 output_only_op = torch.ops.fm_attn_internal.attention.default._op  # `_op` is what calling an op calls
-NO_DROPOUT = (0.0, None)
+NO_DROPOUT = (0, None)  # a float here would make a dynamic compile trace twice
 
 
 def op_arguments(
