@@ -12,6 +12,8 @@ from torch_fm_attn import hf
 CHANGES = {"gemma2": {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4}}  # so that the cap matters
 STEPS = 20  # with the prompt, enough to wrap a ring
 
+HOLES = torch.tensor([[1, 0, 1, 1, 0, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1, 1, 1, 1]])
+
 MODES = {
     "greedy": {},
     "left-padded": {},

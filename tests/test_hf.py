@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from hf_support import MODES, STEPS, Spy, assert_close, eager, ours, prompt_for
+from hf_support import HOLES, MODES, STEPS, Spy, assert_close, eager, ours, prompt_for
 from support import SIMULATED
 from tiny_models import VOCABULARY, WINDOW, generated_logits, left_padded, tiny_model
 
@@ -11,7 +11,6 @@ from torch_fm_attn import hf
 
 DECODERS = ["llama", "mistral", "gemma2", "gemma3_text", "gpt_oss", "qwen3_5_text", "deepseek_v3"]
 ON_EVERY_DEVICE = ["llama", "gemma2", "gpt_oss"]
-HOLES = torch.tensor([[1, 0, 1, 1, 0, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1, 1, 1, 1]])
 
 
 def check_generation(model_type, mode, device, steps):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
-from hf_support import STEPS, Spy, assert_close, eager, ours
+from hf_support import HOLES, STEPS, Spy, assert_close, eager, ours
 from tiny_models import VOCABULARY, WINDOW, generated_logits, left_padded
 from torch._dynamo.utils import counters
 
