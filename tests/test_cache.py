@@ -138,7 +138,7 @@ def test_a_repeated_step_is_two_ops_and_gives_the_checked_ones_bits(device, kind
     for step in steps[:5]:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             out = cache(*step)
-        ops = [event.name for event in profile.events() if event.cpu_parent is None]
+        ops = [event.name for event in profile.events() if event.cpu_parent is None and "::" in event.name]
         assert same_bits(out, checked(*step, return_lse=False))
     assert (ops, cache.length.item()) == (["fm_attn::cache_append", "fm_attn_internal::attention"], 259)
     if "capacity" in kind:
