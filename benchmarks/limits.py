@@ -25,6 +25,8 @@ def bandwidth(device: str) -> float:
 @functools.cache
 def matrix_rate(device: str, dtype: torch.dtype) -> float:
     """Operations per microsecond in a large matrix product."""
+    if device == "cpu":  # we multiply in float32 there, and PyTorch's 16-bit product can be a hundred times slower
+        dtype = torch.float32
     size = {"cuda": 8192, "mps": 4096, "cpu": 1024}[device]
     left, right = torch.randn(2, size, size, dtype=dtype, device=device)
     return 2 * size**3 / (1e6 * statistics.median(seconds(device, lambda: left @ right, 2) for _ in range(7)))

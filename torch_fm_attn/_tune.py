@@ -109,7 +109,8 @@ def _stock_wins_from(device: str, dtype: torch.dtype, heads: tuple[int, int, int
     least = None
     for tokens in (*{"cuda": (4096, 1024), "mps": (2048,), "cpu": ()}[device], 512, 128):
         workload = Workload(heads, dtype, tokens, tokens, trains=trains)
-        input_sets = workload.input_sets(device)[:16]
+        # On a CPU with no 16-bit arithmetic, one backward of stock's takes about a second.
+        input_sets = workload.input_sets(device)[: 1 if device == "cpu" else 16]
         sides = {"ours": workload.ours(device), "stock": with_backward(plain_sdpa) if trains else plain_sdpa}
         try:
             sides["stock"](*input_sets[0])
