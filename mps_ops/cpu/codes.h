@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "cpu/simd.h"
@@ -28,6 +29,18 @@ struct CodedRow {
   const uint8_t* exponents;
 };
 
+// kLanes codes, in a vector's first bytes. On AVX2, at::vec's partial load goes through a buffer on the stack, whose
+// stalls make a decode seven times slower.
+C10_ALWAYS_INLINE at::vec::Vectorized<int8_t> codes_at(const int8_t* codes) {
+  if constexpr (kLanes > 8) {
+    return at::vec::Vectorized<int8_t>::loadu(codes, kLanes);
+  } else {
+    std::conditional_t<kLanes == 4, int32_t, int64_t> word;
+    std::memcpy(&word, codes, sizeof(word));
+    return at::vec::cast<int8_t>(at::vec::Vectorized<decltype(word)>(word));
+  }
+}
+
 // `column` is a multiple of the lesser of kLanes and kCodeGroup.
 C10_ALWAYS_INLINE Floats floats_at(CodedRow row, size_t column) {
   static_assert(kLanes <= 2 * kCodeGroup, "a vector spans at most two groups");
@@ -35,7 +48,7 @@ C10_ALWAYS_INLINE Floats floats_at(CodedRow row, size_t column) {
   Floats steps(kCodeSteps[exponent[0]]);
   if constexpr (kLanes > kCodeGroup)
     steps = Floats::blend<(0xff << kCodeGroup)>(steps, Floats(kCodeSteps[exponent[1]]));
-  return at::vec::convert<float>(at::vec::Vectorized<int8_t>::loadu(row.codes + column, kLanes)) * steps;
+  return at::vec::convert<float>(codes_at(row.codes + column)) * steps;
 }
 
 inline void widen(CodedRow from, float* to, int count) {
