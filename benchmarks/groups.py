@@ -53,6 +53,7 @@ def groups(device: str) -> list[Group]:
     several_tokens = [Workload(USUAL, HALF, 32768, tokens) for tokens in (4, 16)]
     paged_and_ring = [Workload(USUAL, HALF, 32768, storage=storage) for storage in ("paged", "ring")]
     int8 = [Workload(USUAL, HALF, 8192, batch=16, storage="int8")]
+    caches = [Group("Paged and ring decode", paged_and_ring, DENSE), Group("int8 decode", int8, DENSE)]
     if device == "cpu":
         return [
             *(Group("Decode", decodes(dtype, 4096, 32768), mean=3.0, least=1.0) for dtype in (SINGLE, BFLOAT)),
@@ -61,6 +62,7 @@ def groups(device: str) -> list[Group]:
             Group("Causal prefill", prefills(BFLOAT, 2048), least=0.8),
             Group("Window of 256", patterned(patterns.window(256), 4096, dtype=SINGLE), least=5.0),
             Group("Forward and backward", trainings(SINGLE, 1024)),
+            *caches,
         ]
     if device == "mps":  # no target has been set on Apple hardware
         return [
@@ -69,8 +71,7 @@ def groups(device: str) -> list[Group]:
             Group("Causal prefill", prefills(HALF, 2048)),
             Group("Window of 256", patterned(patterns.window(256), 4096)),
             Group("Forward and backward", trainings(HALF, 2048)),
-            Group("Paged and ring decode", paged_and_ring, DENSE),
-            Group("int8 decode", int8, DENSE),
+            *caches,
         ]
     return [
         *(Group("Decode", gpu_decodes(dtype), mean=1.15, least=0.9) for dtype in (HALF, BFLOAT)),
