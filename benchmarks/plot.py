@@ -31,12 +31,14 @@ def main() -> None:
     options = parser.parse_args()
     results = json.loads(options.results.read_bytes())
     ratios = _ratios(results["sections"])
+    if not ratios:
+        parser.error(f"{options.results} has no float16 row that was timed beside SDPA, as a GPU's results do")
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fixed"})
     figure, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
     colours = [_WINS if ratio >= 1 else _LOSES for ratio in ratios.values()]
     bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
-    axes.bar_label(bars, [f"{ratio:.2f} x" for ratio in ratios.values()], padding=3)
+    axes.bar_label(bars, [f"{ratio:.{2 if ratio < 5 else 1}f} x" for ratio in ratios.values()], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlim=(0.3, 30), xlabel="Our speed over that of stock SDPA's fastest back end")
     axes.set_xticks([0.5, 1, 2, 4, 8, 16], ["0.5", "1", "2", "4", "8", "16"])

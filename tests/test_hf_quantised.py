@@ -124,6 +124,8 @@ def test_computing_with_the_cached_keys_is_refused(use):
 
 @pytest.mark.parametrize(("model_type", "offence"), [("deepseek_v3", "works on"), ("mllama", "reads a cache layer")])
 def test_a_model_that_needs_its_cached_keys_is_refused_by_name(model_type, offence):
+    if model_type == "mllama":
+        pytest.importorskip("transformers", "5.27")  # in 5.17, its text layers leave the cache alone
     model = tiny_model(model_type, "fm_attn")
     with pytest.raises(ValueError, match=f"'{model_type}.*' {offence}"):
         generated_logits(model, left_padded(9), 2, past_key_values=hf.Cache(model.config, quantize="int8"))
