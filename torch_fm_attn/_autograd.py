@@ -41,7 +41,7 @@ def _register(name: str) -> None:
         # The dispatcher leaves out trailing arguments that have their defaults, so names can outnumber needs.
         needs = dict(zip(names, ctx.needs_input_grad, strict=False))
         if needs.get("alibi_slopes"):
-            raise NotImplementedError("alibi_slopes requires a gradient, but slopes are constants: detach() it")
+            raise ValueError("alibi_slopes requires a gradient, but slopes are constants: detach() it")
         mask_shape = inputs[names.index("mask")].shape if needs.get("mask") else None
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
         run = backward_op

@@ -18,7 +18,7 @@ _MOST_SCORES_ON_A_MAC = 2048**2  # of one head: the most that `tune` tries
 _STOCK_DECODE_TOKENS = 8  # up to this many, stock's Metal kernels use no matrices
 _STOCK_MATRIX_HEAD_SIZES = (64, 96, 128, 256)
 
-# As `tune` found them on an H100, where stock's cuDNN back end has instructions that portable tiles do not.
+# As the tuner found them on an H100, where stock's cuDNN back end has instructions that portable tiles do not.
 _STOCK_WINS_ON_NVIDIA = (
     *(
         StockWin(dtype, head_size, trains, 128 if trains or head_size == 128 else 512)

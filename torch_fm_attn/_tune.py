@@ -78,6 +78,7 @@ def trials(device: str) -> list[Trial]:
 
 
 def _applies(rule: Rule, kernel: str, workload: Workload) -> bool:
+    """It must agree with `find_tiling` in tiling.cpp."""
     heads, kv_heads, dim = workload.heads
     fits = (
         workload.dtype.itemsize <= rule.element_bytes

@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import int_or_tensor, integer_at_least, optional_number, require_rank, require_tensors
+from ._arguments import MAX_TOKENS, int_or_tensor, integer_at_least, optional_number, require_rank, require_tensors
 from ._inference_only import depending_on, detached
 
 __all__ = ["decode_plan", "decode_scratch_floats", "flash_decode", "flash_decode_reduce", "flash_prefill", "kv_append"]
 
 _DEFAULT_WORKGROUPS = 32
 _SPLIT_GRANULE = 16
-_MAX_SPLITS = 1 << 24
 
 
 def _ceil_div(value: int, divisor: int) -> int:
@@ -71,8 +70,8 @@ def flash_decode(
     require_rank("q", q, "H", "D")
     require_rank("v_cache", v_cache, "Hkv", "max_seq", "Dv")
     n_splits = integer_at_least("n_splits", n_splits, 1)
-    if n_splits > _MAX_SPLITS:
-        raise ValueError(f"n_splits is {n_splits}, but it must be at most {_MAX_SPLITS}")
+    if n_splits > MAX_TOKENS:
+        raise ValueError(f"n_splits is {n_splits}, but it must be at most {MAX_TOKENS}")
     plan = (n_splits, integer_at_least("split_len", split_len, 1))
     if out is None:
         m = q.new_empty((q.shape[0], n_splits), dtype=torch.float32)

@@ -74,6 +74,7 @@ int choose_splits(const AttentionProblem& problem, const ChosenKernel& kernel, T
   const int fewest = int(4 * products_of(kernel.library, tiles.keys) / target.profile.products_per_core) + 1;
   const int wanted = std::max(int(std::min<int64_t>(to_fill, tiles.keys / kernel.tiling.min_split_keys)), fewest);
   if (wanted == 1) return 1;
+  // For decode, this is `steps_are_aligned` in loaders.h.
   const bool whole_steps =
       kernel.library.kernel != Kernel::decode || problem.features.mask != kAbsent || problem.features.page_size > 0;
   return ceil_div(tiles.keys,

@@ -49,7 +49,7 @@ const Profile& apple_profile() {
   return profile;
 }
 
-// Chosen on an H100 with `python -m torch_fm_attn tune`. The memory limit is the least of any supported NVIDIA GPU.
+// Chosen on an H100 by the tuner's search. The memory limit is the least of any supported NVIDIA GPU.
 const Profile& nvidia_profile() {
   // clang-format off
   static const Profile profile{

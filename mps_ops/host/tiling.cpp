@@ -175,7 +175,8 @@ void check_rule(Kernel kernel, const TilingRule& rule, const Profile& profile) {
   const AttentionProblem widest{.element = rule.element_bytes == 2 ? Type::float16 : Type::float32,
                                 .kv_heads = 1,
                                 .key_dim = rule.head_size,
-                                .value_dim = rule.head_size,
+                                // Wider values are cut into slabs, which may be narrower than this.
+                                .value_dim = is_prefill ? std::min(rule.head_size, kWidestSlab) : rule.head_size,
                                 .params = {.heads = rule.rows, .tokens = 1}};
   const Library library = is_decode    ? decode_library(widest, tiling)
                           : is_prefill ? prefill_library(widest, tiling, profile.lowering)
