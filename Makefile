@@ -21,6 +21,9 @@ demo: .venv/run-installed
 benchmarks: .venv/run-installed
 	$(PYTHON_RUN) python -m benchmarks
 
+# Idle threads would otherwise spin on the cores that the other test processes need.
+test test-long: export OMP_WAIT_POLICY := PASSIVE
+
 # A Mac runs the mps cases on its GPU, and x86-64 Linux in the simulator.
 # Warnings are errors only on Linux: one from a compiler that we could not try must not stop a Mac's tests.
 ifeq ($(shell uname -s),Linux)

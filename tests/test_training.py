@@ -95,6 +95,14 @@ def test_func_grad_is_refused_by_name(inner):
         torch.func.grad(lambda q: inner(lambda x: fa.attention(*[x.view(-1, 1, 3, 8)] * 3))(q).sum())(q)
 
 
+def test_slopes_that_require_a_gradient_are_refused():
+    q, slopes = uniform(1, 2, 3, 8), torch.ones(2, requires_grad=True)
+    with pytest.raises(ValueError, match="slopes are constants"):
+        fa.attention(q, q, q, alibi_slopes=slopes)
+    with pytest.raises(ValueError, match="slopes are constants"):
+        torch.ops.fm_attn.attention(q, q, q, alibi_slopes=slopes)[0].sum().backward()
+
+
 MEASURE_MEMORY = """
 import resource, sys, torch, torch_fm_attn as fa
 
