@@ -4,7 +4,9 @@ import copy
 import functools
 
 import torch
+import transformers
 from tiny_models import VOCABULARY, left_padded, tiny_model
+from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_fm_attn import hf
@@ -41,6 +43,15 @@ def prompt_for(mode):
     if mode in ("left-padded", "beam", "static"):
         return left_padded(11)
     return {"input_ids": torch.randint(2, VOCABULARY, (1, 4)).repeat(1, 3)}  # repeats give prompt lookup a draft
+
+
+def compiling_afresh(backend, fullgraph=True):
+    """Options with which `generate` compiles its decode step on any device. Dynamo's counters start from zero."""
+    torch.compiler.reset()
+    counters.clear()
+    config = transformers.CompileConfig(fullgraph=fullgraph, backend=backend, mode=None)
+    config._compile_all_devices = True
+    return {"compile_config": config, "disable_compile": False}
 
 
 class Spy(TorchDispatchMode):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
-from hf_support import HOLES, STEPS, Spy, assert_close, eager, ours
+from hf_support import HOLES, STEPS, Spy, assert_close, compiling_afresh, eager, ours
 from tiny_models import VOCABULARY, WINDOW, generated_logits, left_padded
 from torch._dynamo.utils import counters
 
@@ -52,12 +52,8 @@ def test_our_cache_under_autocast(capacity, prompt_too):
 
 
 def test_a_cache_with_a_capacity_decodes_in_one_compiled_graph():
-    torch.compiler.reset()
-    counters.clear()
     inputs, model = left_padded(11), ours("gemma2")
-    config = transformers.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
-    config._compile_all_devices = True
-    options = {"past_key_values": hf.Cache(model.config, 40), "compile_config": config, "disable_compile": False}
+    options = {"past_key_values": hf.Cache(model.config, 40), **compiling_afresh("aot_eager")}
     assert_close(generated_logits(model, inputs, STEPS, **options), generated_logits(eager("gemma2"), inputs, STEPS))
     assert counters["stats"]["unique_graphs"] == 1
 
@@ -129,11 +125,8 @@ def test_a_length_can_be_kept_and_cropped_back_to(capacity):
 
 @pytest.mark.long
 def test_compiled_generation_with_a_chunked_prompt():
-    torch.compiler.reset()
     inputs, model = left_padded(11), ours("gemma2")
-    config = transformers.CompileConfig(backend="eager", mode=None)
-    config._compile_all_devices = True
-    options = {"past_key_values": hf.Cache(model.config, 40), "compile_config": config, "disable_compile": False}
+    options = {"past_key_values": hf.Cache(model.config, 40), **compiling_afresh("eager", fullgraph=False)}
     logits = generated_logits(model, inputs, 5, prefill_chunk_size=4, **options)
     assert_close(logits, generated_logits(eager("gemma2"), inputs, 5))
 

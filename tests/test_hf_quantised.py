@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from caches import bytes_of
-from hf_support import MODES, Spy, assert_close, eager, ours, prompt_for
+from hf_support import MODES, Spy, assert_close, compiling_afresh, eager, ours, prompt_for
 from tiny_models import VOCABULARY, generated_logits, left_padded, tiny_model
 from torch._dynamo.utils import counters
 
@@ -86,14 +86,10 @@ def test_it_takes_at_most_057_of_the_bytes():
 
 
 def test_with_a_capacity_it_decodes_in_one_compiled_graph():
-    torch.compiler.reset()
-    counters.clear()
     inputs, model = left_padded(11), ours("gemma2")
-    config = transformers.CompileConfig(fullgraph=True, backend="eager", mode=None)
-    config._compile_all_devices = True
     logits = [
         generated_logits(model, inputs, 14, past_key_values=hf.Cache(model.config, 40, "int8"), **options)
-        for options in ({"compile_config": config, "disable_compile": False}, {})
+        for options in (compiling_afresh("eager"), {})
     ]
     assert_close(*logits)
     assert counters["stats"]["unique_graphs"] == 1

@@ -90,15 +90,17 @@ def optional_length(name: str, value: int | Tensor | None) -> tuple[int | None, 
     return integer(name, value, "an int or an integer tensor"), None
 
 
+def window_sides(window_size: Any, allowed: str) -> tuple[int, int]:
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+        raise TypeError(f"window_size is {window_size!r}, but it must be {allowed}")
+    return integer("window_size[0]", window_size[0]), integer("window_size[1]", window_size[1])
+
+
 def bias_arguments(
     window_size: Any, softcap: float | None, sinks: Tensor | None, alibi_slopes: Tensor | None
 ) -> tuple[Any, ...]:
     """The run of a schema's arguments from `window_left` to `alibi_slopes`."""
-    sides = (-1, -1)
-    if window_size is not None:
-        if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-            raise TypeError(f"window_size is {window_size!r}, but it must be the pair (left, right) or None")
-        sides = (integer("window_size[0]", window_size[0]), integer("window_size[1]", window_size[1]))
+    sides = (-1, -1) if window_size is None else window_sides(window_size, "the pair (left, right) or None")
     slopes = optional_tensor("alibi_slopes", alibi_slopes)
     if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
         raise ValueError("alibi_slopes requires a gradient, but slopes are constants: detach() it")

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from . import _native  # noqa: F401
 from ._arguments import as_stored, flag, int_or_tensor, optional_tensor, require_tensors
 from ._attention import needs_gradient
+from ._slots import append_op
 
 
 def append_kv(
@@ -43,7 +43,7 @@ def append_kv(
     if table is None and starts is not None and k.is_cpu and k.dim() == 4 and k.shape[:1] == k_cache.shape[:1]:
         # The op checks a tensor's positions only if there are pages, so each row poses as one.
         table = torch.arange(k.shape[0], dtype=torch.int32, device=k.device).unsqueeze(1)
-    torch.ops.fm_attn.cache_append.default(
+    append_op(
         *(as_stored(k, k_cache), as_stored(v, v_cache), k_cache, v_cache, start, starts),
         block_table=table,
         rotary_cos=rotary_cos,

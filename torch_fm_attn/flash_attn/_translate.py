@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._arguments import flag, integer, number, optional_number, require_rank, require_tensors
+from .._arguments import flag, number, optional_number, require_rank, require_tensors, window_sides
 
 
 def heads_first(name: str, rows: Tensor) -> Tensor:
@@ -27,9 +27,7 @@ def scoring_options(
     softmax_scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float, alibi_slopes: Tensor | None
 ) -> dict[str, Any]:
     """`attention`'s options. Any negative side of a window is open, and a softcap that is not positive is off."""
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        raise TypeError(f"window_size is {window_size!r}, but it must be the pair (left, right)")
-    left, right = integer("window_size[0]", window_size[0]), integer("window_size[1]", window_size[1])
+    left, right = window_sides(window_size, "the pair (left, right)")
     return {
         "scale": optional_number("softmax_scale", softmax_scale),
         "causal": switch("causal", causal),

@@ -10,14 +10,12 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidi
 from .._arguments import as_stored, autocast, autocast_dtype, integer_at_least
 from .._inference_only import depending_on
 from .._ring import SPARE_SLOTS
-from .._slots import Slots, grown
+from .._slots import Slots, append_op, grown
 from .._store import KVStore, checked_quantize
 from ._codes import Codes
 from ._masks import OUT_OF_ORDER
 from ._opaque import Opaque
 from ._support import NAME
-
-_append = torch.ops.fm_attn.cache_append.default
 
 
 class _GrowingLayer(DynamicLayer):
@@ -46,7 +44,7 @@ class _GrowingLayer(DynamicLayer):
         if self.keys is not self._filled or end > self.buffers[0].shape[2]:
             self._make_room(end)
         keys, values = self.buffers
-        _append(key_states, value_states, keys, values, length)
+        append_op(key_states, value_states, keys, values, length)
         self._filled = self.keys = keys.narrow(2, 0, end)
         self.values = values.narrow(2, 0, end)
         return self.keys, self.values
