@@ -48,7 +48,8 @@ def main() -> None:
     parser.add_argument("--save", type=Path, help="a folder for the result")
     options = parser.parse_args()
 
-    paragraphs = [paragraph for paragraph in options.text.read_text().split("\n\n") if paragraph.strip()]
+    text = options.text.read_text(encoding="utf-8-sig")
+    paragraphs = [paragraph for paragraph in text.split("\n\n") if paragraph.strip()]
     if not paragraphs:
         parser.error(f"{options.text} holds no text")
     tokenizer = AutoTokenizer.from_pretrained(options.model)
