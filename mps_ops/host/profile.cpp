@@ -26,8 +26,8 @@ const Profile& apple_profile() {
       // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys; then only quantised, heads
       .decode = {
           {2, 256, kAny,           {4, 8, 2, 2, 128, 3.2, 16}, true},
-          {2,  64, kAny,           {4, 8, 2, 2, 128, 3.2, 16}},
-          {2, 128, kAny,           {4, 8, 2, 2, 128, 3.2, 16}},
+          {2,  64, kAny,           {4, 8, 2, 2, 128, 3.2, 32}},  // a split of less than a step would idle some teams
+          {2, 128, kAny,           {4, 8, 2, 2, 128, 3.2, 32}},
           {2, 256, kAny,           {4, 8, 2, 2, 128, 3.2, 16}},
           {4, 256, kAny,           {4, 8, 1, 2, 128, 3.2, 16}},
           {2, 512, kAny,           {2, 8, 1, 1, 128, 3.2, 16}},
