@@ -160,6 +160,18 @@ def test_a_later_process_leaves_to_stock_what_the_profile_says():
 
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no NVIDIA GPU")
+def test_long_float32_training_stays_here_on_nvidia():
+    """With grouped heads, stock would hold every score."""
+
+    def goes_to_stock(tokens):
+        q, k = (torch.empty(1, heads, tokens, 256, device="cuda", requires_grad=True) for heads in (2, 1))
+        return _handover.why_slower(q, k, k, None, 0.0) is not None
+
+    assert [goes_to_stock(tokens) for tokens in (127, 128, 4096, 4097)] == [False, True, True, False]
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no NVIDIA GPU")
 def test_nvidias_profile_leaves_long_plain_prefill_to_stock():
     q = torch.randn(1, 2, 512, 64, dtype=torch.float16, device="cuda")
     assert _handover.why_slower(q, q, q, None, 0.0)

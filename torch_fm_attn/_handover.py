@@ -14,7 +14,7 @@ from ._attention import needs_gradient
 from ._profile import StockWin, in_use
 
 _OWN_TENSOR_TYPES = {"Tensor", "Parameter", "FakeTensor", "FunctionalTensor"}  # the last two are the compiler's
-_MOST_SCORES_ON_A_MAC = 2048**2  # of one head: the most that `tune` tries
+_MOST_SCORES_TRIED = {"mps": 2048**2, "cuda": 4096**2}  # of one head, by `tune`
 _STOCK_DECODE_TOKENS = 8  # up to this many, stock's Metal kernels use no matrices
 _STOCK_MATRIX_HEAD_SIZES = (64, 96, 128, 256)
 
@@ -71,8 +71,9 @@ def why_slower(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: 
         win = min(alike, key=lambda win: win.head_size, default=None)
         if not (win and win.from_tokens and tokens >= win.from_tokens and dim % 8 == 0):  # as stock's fast kernels need
             return None
-        # On a Mac, stock may build every score at other head sizes, or have done so in the measured calls.
-        if q.is_mps and (dim != win.head_size or tokens * k.shape[-2] > _MOST_SCORES_ON_A_MAC):
+        # Where stock may hold every score in memory, it gets only calls like those that were measured.
+        may_hold_scores = q.is_mps or (q.is_cuda and q.dtype == torch.float32)
+        if may_hold_scores and (dim != win.head_size or tokens * k.shape[-2] > _MOST_SCORES_TRIED[q.device.type]):
             return None
         return "the device's profile says that it is faster"
     # Only Metal 4's tensor operations reach an M5's matrix units, at about four times our tiles' rate. Training stays
