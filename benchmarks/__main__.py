@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -57,6 +58,7 @@ def describe(device: str) -> str:
 
 @torch.no_grad()
 def main() -> None:
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC gives no report on registers for code that the driver has cached
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=DEVICES, default=best_device())
     parser.add_argument("--only", default="", metavar="PATTERN", help="a regular expression for the sections' titles")
