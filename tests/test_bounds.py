@@ -7,6 +7,7 @@ import itertools
 
 import pytest
 import torch
+from paging import paged
 from support import DTYPES, assert_accurate, make_inputs, on_device
 
 import torch_fm_attn as fa
@@ -68,6 +69,33 @@ def test_both_sides_of_the_first_split(gpu):
     for keys in (threshold - 1, threshold, threshold + 1):
         out = fa.attention(inputs[0], *(rows[:, :, :keys].contiguous().to(gpu) for rows in (k, v)))
         assert_accurate(out, q, k, v, kv_len=keys)
+
+
+@pytest.mark.parametrize("kind", ["dense", "masked", "paged"])
+@pytest.mark.parametrize(
+    ("heads", "dtype", "kernel"), [((64, 8, 64), torch.float16, "prefill"), ((32, 8, 128), torch.bfloat16, "decode")]
+)
+def test_a_large_batch(cuda, heads, dtype, kernel, kind):
+    """NVIDIA's profile has tilings of their own for it."""
+    q, k, v = make_inputs(heads, 1, 600, batch=16, dtype=dtype, peaked=True)
+    lengths = torch.tensor([0, 1, 255, 256, 257, 512, 513, 600] * 2)
+    options = {"kv_len": lengths, "kv_start": torch.tensor([0] * 8 + [250] * 8)}
+    if kind == "masked":
+        options["mask"] = (torch.rand(16, 1, 1, 600) < 0.9) & (torch.arange(600) // 256 != 1)
+    *rows, table = paged(k, v, lengths.tolist(), 16) if kind == "paged" else (k, v, None)
+    inputs, given = [tensor.to(cuda) for tensor in (q, *rows)], on_device(options | {"block_table": table}, cuda)
+    with tuned(cores=132):
+        plan = fa.explain(*inputs, **given)
+        assert kernel in {launch.kernel for launch in plan.launches} or plan.profile == "apple"
+        assert_accurate(fa.attention(*inputs, **given), q, k, v, **options)
+
+
+def test_prefetching_stops_at_the_last_key(gpu):
+    q, k, v = make_inputs((8, 1, 80), 1, 600, dtype=torch.float16, peaked=True)
+    options = {"kv_len": torch.tensor([257, 600])}
+    with tuned(decode_rows=0, buffers=4, splits=1):
+        out = fa.attention(*(tensor.to(gpu) for tensor in (q, k, v)), **on_device(options, gpu))
+    assert_accurate(out, q, k, v, **options)
 
 
 @pytest.mark.parametrize("splits", [1, 3])

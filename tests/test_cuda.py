@@ -55,6 +55,14 @@ def test_attention_variants_compile_without_spills(compile_for_cuda, profile, ar
     assert {spilled_bytes(compile_for_cuda(launch.variant, architecture)) for launch in launches} == {0}
 
 
+@pytest.mark.parametrize("heads", [(64, 8, 64), (32, 8, 128)])
+def test_the_variants_of_a_large_batch_compile_without_spills(compile_for_cuda, heads):
+    q, k = meta(16, heads[0], 1, heads[2], dtype=torch.float16), meta(16, heads[1], 4096, heads[2], dtype=torch.float16)
+    with tuned("nvidia", cores=132):
+        launches = fa.explain(q, k, k, causal=True).launches
+    assert {spilled_bytes(compile_for_cuda(launch.variant, 90)) for launch in launches} == {0}
+
+
 @pytest.mark.parametrize(("profile", "dtype", "dim"), [("nvidia", torch.float16, 64), ("apple", torch.bfloat16, 128)])
 def test_backward_variants_compile_without_spills(compile_for_cuda, profile, dtype, dim):
     q, k = meta(1, 32, 4096, dim, dtype=dtype), meta(1, 8, 4096, dim, dtype=dtype)
@@ -108,6 +116,39 @@ def test_work_goes_on_the_current_stream(cuda):
         torch.cuda._sleep(50_000_000)
         out = fa.attention(late_q.copy_(q), k, v)
     torch.cuda.synchronize()
+    assert same_bits(out, expected)
+
+
+@pytest.mark.parametrize("as_graph", [False, True])
+@pytest.mark.parametrize("writer", ["kernel", "copy", "other stream"])
+def test_a_launch_that_starts_early_sees_the_writes_before_it(cuda, writer, as_graph):
+    """The inputs are the last bytes of a long write, and NaN until it gets there."""
+    q, k, v = (tensor.to(cuda) for tensor in make_inputs((9, 3, 64), 1, 500))
+    source = torch.cat([q.new_zeros(1 << 26), q.flatten()])
+    written = torch.empty_like(source)
+    late_q = written[-q.numel() :].view_as(q)
+    expected, other = fa.attention(q, k, v), torch.cuda.Stream()
+
+    def step():
+        own = torch.cuda.current_stream()
+        written.fill_(torch.nan)
+        if writer == "kernel":
+            torch.mul(source, 1, out=written)
+        elif writer == "copy":
+            written.copy_(source)
+        else:
+            other.wait_stream(own)
+            with torch.cuda.stream(other):
+                torch.mul(source, 1, out=written)
+            fa.attention(q, k, v)  # lets the next launch start at once
+            own.wait_stream(other)
+        return fa.attention(late_q, k, v)
+
+    out = step()
+    if as_graph:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = step()
+        graph.replay()
     assert same_bits(out, expected)
 
 

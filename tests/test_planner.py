@@ -41,6 +41,13 @@ def test_every_backward_is_within_the_gpus_limits(profile, threadgroup_bytes):
                 assert launch.threadgroup_bytes <= threadgroup_bytes
 
 
+@pytest.mark.parametrize("heads", [(64, 8, 64), (32, 8, 128)])
+def test_a_large_batch_has_its_own_tiling_on_nvidia(heads):
+    with tuned("nvidia", cores=132, splits=1):
+        one, few, many = (plan(heads, 1, 600, batch=batch).launches[0].variant for batch in (1, 7, 16))
+    assert one == few != many
+
+
 def test_few_keys_under_many_queries_still_fill_the_gpu_in_the_backward():
     with tuned("apple", cores=40):
         x, y, z = plan((8, 8, 64), 4096, 77, explain=explain_backward).launches[-1].grid

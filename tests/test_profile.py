@@ -104,6 +104,13 @@ def test_a_rule_must_fit_the_widest_slab_of_values(own_gpu):
     assert "its threadgroup memory" in message
 
 
+@pytest.mark.mps
+@pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no mps device")
+def test_a_mac_refuses_a_rule_that_prefetches():
+    _, (message,) = load("mps", FORMAT_1.replace('"buffers": 2', '"buffers": 4') % _profile.identity("mps"))
+    assert "out of range in buffers" in message
+
+
 def test_another_gpus_file_gives_one_warning_and_the_defaults(own_gpu, capfd):
     """The extension prints it, at the first call."""
     before = first_launch(own_gpu)

@@ -60,6 +60,7 @@ def trials(device: str) -> list[Trial]:
     if device == "cuda":  # its profile has more rules than Apple's
         chosen += [Trial("decode", "decode, a large batch", [Workload(_USUAL, _HALF, 4096, batch=16)])]
         chosen += [Trial("prefill", f"decode on tiles, {name}", caches[name]) for name in (*named, "int8")]
+        chosen += [Trial("prefill", "decode on tiles, a large batch", [Workload(_SHAPES[0], _HALF, 4096, batch=16)])]
         chosen += [Trial("prefill", "16 new tokens", [Workload(_USUAL, _HALF, keys, 16) for keys in (4096, 32768)])]
     chosen += [
         Trial("prefill", f"prefill, {name}", [Workload(heads, _HALF, prompt, prompt)]) for name, heads in named.items()

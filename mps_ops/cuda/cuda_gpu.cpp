@@ -149,8 +149,8 @@ class CudaGpu final : public Gpu {
     for (const Launch& launch : plan.launches) functions.push_back(card.function_for(launch.variant));
     Handle stream = nullptr;
     TORCH_CHECK(driver().current_stream(device.index(), &stream) == 0, "fm_attn: PyTorch gave no stream for ", device);
+    const bool starts_early = card.architecture() >= kEarlyStartArchitecture;
     for (size_t nth = 0; nth < functions.size(); ++nth) {
-      const bool starts_early = nth > 0 && card.architecture() >= kEarlyStartArchitecture;
       enqueue(functions[nth], plan.launches[nth], operands, stream, starts_early);
     }
   }

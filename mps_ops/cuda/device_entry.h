@@ -28,7 +28,7 @@ struct Slots {
 extern "C" __global__ void __maxnreg__(FM_REGISTERS)
     entry(const __grid_constant__ KernelEntry::Params params, const Slots slots) {
 #if __CUDA_ARCH__ >= 900
-  // A plan's later launch may be started early, to hide its latency. It waits here for the earlier one's writes.
+  // A launch may be started early, to hide its latency. It touches no tensor until the kernel before it has finished.
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
   KernelEntry::call<FM_KERNEL>(blockIdx, params, slots.at);

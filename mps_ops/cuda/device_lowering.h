@@ -11,15 +11,20 @@ FM_CONST int kRowLaneBitHigh = 2;
 
 FM_FUNC uint shared_address(const void* pointer) { return uint(__cvta_generic_to_shared(pointer)); }
 
-// An asynchronous copy, which takes no registers. With a source size of 0 it reads nothing and writes zeros.
+// An asynchronous copy, which takes no registers. With a source size of 0 it reads nothing and writes zeros. A miss
+// fetches the whole cache line, which neighbouring lanes want too.
 struct Transfer {
   FM_CONST bool kWritesAtStart = true;
 
   FM_FUNC void start(Chunk* destination, ChunkSource source) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(destination)),
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(destination)),
                  "l"(source.address), "r"(source.present ? kChunkBytes : 0));
   }
   FM_FUNC void finish(Chunk*) const {}
+
+  static FM_FUNC void prefetch(ChunkSource source) {
+    if (source.present) asm volatile("prefetch.global.L2 [%0];" ::"l"(source.address));
+  }
 };
 
 FM_FUNC void await_transfers() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -26,7 +26,7 @@ const Profile& apple_profile() {
       // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys; then only quantised, heads
       .decode = {
           {2, 256, kAny,           {4, 8, 2, 2, 128, 3.2, 16}, true},
-          {2,  64, kAny,           {4, 8, 2, 2, 128, 3.2, 32}},  // a split of less than a step would idle some teams
+          {2,  64, kAny,           {4, 8, 2, 2, 128, 3.2, 32}},  // a shorter split would leave most teams idle
           {2, 128, kAny,           {4, 8, 2, 2, 128, 3.2, 32}},
           {2, 256, kAny,           {4, 8, 2, 2, 128, 3.2, 16}},
           {4, 256, kAny,           {4, 8, 1, 2, 128, 3.2, 16}},
@@ -49,7 +49,7 @@ const Profile& apple_profile() {
   return profile;
 }
 
-// Chosen on an H100 by the tuner's search. The memory limit is the least of any supported NVIDIA GPU.
+// Chosen on an H100 by the tuner's search and sweeps. The memory limit is the least of any supported NVIDIA GPU.
 const Profile& nvidia_profile() {
   // clang-format off
   static const Profile profile{
@@ -74,6 +74,7 @@ const Profile& nvidia_profile() {
           {2, 256,   16,           {16, 4, 32, 2, 255, 2, 64}, true},
           {2, 128, kAny,           {16, 4, 64, 2, 255, 2, 256}, true},  // codes wait in registers, so tiles are smaller
           {2, 256, kAny,           {16, 4, 32, 2, 255, 2, 256}, true},
+          {2,  64,   16,           {16, 1, 64, 4, 255, 3, 64}, false, {64, kAny}},  // a large batch prefetches
           {2,  64,   16,           {16, 1, 64, 2, 255, 4, 64}},
           {2, 128,   16,           {16, 1, 64, 2, 255, 4, 64}},
           {2, 256,   16,           {16, 2, 32, 2, 255, 2, 32}},

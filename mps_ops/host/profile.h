@@ -14,7 +14,8 @@ struct Tiling {
   int simdgroup_rows;  // query rows that a SIMD-group holds in registers
   int simdgroups;
   int keys;  // prefill: per tile. decode: per team and step.
-  // prefill: 2 stages K and V apart, and 1 in turn. backward: likewise, and 4 also fetches a step ahead.
+  // prefill and backward: 2 stages K and V apart, and 1 in turn. 4 also fetches a step ahead: the backward into
+  // threadgroup memory, and prefill, on NVIDIA alone, into the GPU's cache.
   int buffers;  // decode: rows that one merge round takes from a lane
   int registers;
   double threadgroups_per_core;  // keys are split until the GPU has this many

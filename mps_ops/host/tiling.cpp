@@ -161,12 +161,9 @@ void check_rule(Kernel kernel, const TilingRule& rule, const Profile& profile) {
       is_power(tiling.simdgroups,
                is_decode ? ceil_div(std::min(rule.rows, kMaxDecodeRows), std::min(tiling.simdgroup_rows, 4)) : 1, 8),
       "simdgroups");
+  const int most_buffers = is_decode ? kMaxDecodeRows : is_prefill && is_apple ? 2 : 4;
   require(is_power(tiling.keys, least_side, is_decode ? 16 : 128), "keys");
-  require(is_power(tiling.buffers, is_prefill && !is_apple ? 2 : 1,
-                   is_decode    ? kMaxDecodeRows
-                   : is_prefill ? 2
-                                : 4),
-          "buffers");
+  require(is_power(tiling.buffers, is_prefill && !is_apple ? 2 : 1, most_buffers), "buffers");
   require(32 <= tiling.registers && tiling.registers <= 255, "registers");
   require(
       0 < tiling.threadgroups_per_core && tiling.threadgroups_per_core <= 64 && tiling.min_split_keys >= kSplitGranule,

@@ -8,6 +8,8 @@ FM_CONST int kKeyChunks = kTileKeys * StagedKeys::kPitch;
 FM_CONST int kValueChunks = kTileKeys * StagedValues::kPitch;
 FM_CONST int kValuesOffset = kSharedBuffer ? 0 : kKeyChunks;
 
+FM_CONST bool kPrefetches = FM_BUFFERS == 4;
+
 struct StagingArea {
   Chunk queries[kQueryChunks];
   Chunk keys_and_values[kKeyChunks > kValuesOffset + kValueChunks ? kKeyChunks : kValuesOffset + kValueChunks];
@@ -43,6 +45,7 @@ static_assert(!(kSharedBuffer && Transfer::kWritesAtStart), "this lowering would
     const int next = work.step_after(first);
     const StagedKeys keys = key_stage.receive();
     value_stage.request(value_rows, first);
+    if (kPrefetches) key_stage.prefetch(key_rows, next);
     ScoreTile scores;
     if (has_rows) {
       scores = score(queries, keys, work, lane);
@@ -51,6 +54,7 @@ static_assert(!(kSharedBuffer && Transfer::kWritesAtStart), "this lowering would
 
     const StagedValues values = value_stage.receive();
     if (next < work.keys.end) key_stage.request(key_rows, next);
+    if (kPrefetches) value_stage.prefetch(value_rows, next);
     if (has_rows) {
       Weights weights = softmax.fold(scores);
       if (has_dropout != 0) apply<DropWeights>(weights.of_keys, work, first, place);

@@ -6,6 +6,8 @@
 // With one buffer, keys and values take turns in it, at the cost of a second barrier each.
 FM_CONST bool kSharedBuffer = FM_BUFFERS == 1;
 
+FM_CONST int kLineChunks = 128 / kChunkBytes;  // that one prefetch brings
+
 #if FM_QUANTISED
 using CacheTransfer = HeldTransfer<Codes>;
 #else
@@ -35,6 +37,16 @@ struct Stage {
     FM_EACH (turn, kTurns) located[turn] = source.at(first + common, row(turn) - common, chunk(turn));
     FM_EACH (turn, kTurns) {
       if (has_chunk(turn)) transfers[turn].start(destination(turn), located[turn]);
+    }
+  }
+
+  // Starts a later tile on its way to the GPU's cache, while the buffer is still in use. A thread takes whole rows.
+  template <typename Source>
+  FM_FUNC void prefetch(Source source, int first) const {
+    FM_EACH (turn, (Rows + kThreads - 1) / kThreads) {
+      if (turn * kThreads + int(thread_index) >= Rows) continue;
+      FM_EACH (line, (kRowChunks + kLineChunks - 1) / kLineChunks)
+        Carrier::prefetch(source.at(first + int(thread_index), turn * kThreads, line * kLineChunks));
     }
   }
 

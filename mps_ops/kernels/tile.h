@@ -70,4 +70,8 @@ struct HeldTransfer {
     held = source.load();
   }
   FM_FUNC void finish(threadgroup Chunk* destination) const { *destination = widened(held); }
+
+  // Does nothing: Metal has no prefetch, and codes go without one.
+  template <typename Source>
+  static FM_FUNC void prefetch(Source) {}
 };
