@@ -90,7 +90,7 @@ def test_a_large_batch(cuda, heads, dtype, kernel, kind):
         assert_accurate(fa.attention(*inputs, **given), q, k, v, **options)
 
 
-def test_prefetching_stops_at_the_last_key(gpu):
+def test_tiles_that_prefetch(gpu):
     q, k, v = make_inputs((8, 1, 80), 1, 600, dtype=torch.float16, peaked=True)
     options = {"kv_len": torch.tensor([257, 600])}
     with tuned(decode_rows=0, buffers=4, splits=1):

@@ -37,30 +37,26 @@ def spilled_bytes(report):
 
 
 @pytest.mark.parametrize(
-    ("profile", "architecture", "dtype", "heads", "tokens"),
+    ("profile", "architecture", "dtype", "heads", "tokens", "batch"),
     [
-        ("nvidia", 90, torch.bfloat16, (32, 8, 128), 1),
-        ("nvidia", 90, torch.float16, (16, 2, 256), 4096),
-        ("nvidia", 80, torch.bfloat16, (16, 2, 96), 2),
-        ("nvidia", 120, torch.float32, (16, 2, 256), 1),
-        ("nvidia", 89, torch.float32, (64, 8, 64), 4096),
-        ("apple", 90, torch.float16, (16, 2, 256), 1),
-        ("apple", 90, torch.bfloat16, (64, 8, 64), 4096),
+        ("nvidia", 90, torch.bfloat16, (32, 8, 128), 1, 1),
+        ("nvidia", 90, torch.float16, (16, 2, 256), 4096, 1),
+        ("nvidia", 80, torch.bfloat16, (16, 2, 96), 2, 1),
+        ("nvidia", 120, torch.float32, (16, 2, 256), 1, 1),
+        ("nvidia", 89, torch.float32, (64, 8, 64), 4096, 1),
+        ("nvidia", 90, torch.float16, (64, 8, 64), 1, 16),
+        ("nvidia", 90, torch.float16, (32, 8, 128), 1, 16),
+        ("apple", 90, torch.float16, (16, 2, 256), 1, 1),
+        ("apple", 90, torch.bfloat16, (64, 8, 64), 4096, 1),
     ],
 )
-def test_attention_variants_compile_without_spills(compile_for_cuda, profile, architecture, dtype, heads, tokens):
-    q, k = meta(1, heads[0], tokens, heads[2], dtype=dtype), meta(1, heads[1], 4096, heads[2], dtype=dtype)
+def test_attention_variants_compile_without_spills(
+    compile_for_cuda, profile, architecture, dtype, heads, tokens, batch
+):
+    q, k = meta(batch, heads[0], tokens, heads[2], dtype=dtype), meta(batch, heads[1], 4096, heads[2], dtype=dtype)
     with tuned(profile, cores=132):
         launches = fa.explain(q, k, k, causal=True).launches
     assert {spilled_bytes(compile_for_cuda(launch.variant, architecture)) for launch in launches} == {0}
-
-
-@pytest.mark.parametrize("heads", [(64, 8, 64), (32, 8, 128)])
-def test_the_variants_of_a_large_batch_compile_without_spills(compile_for_cuda, heads):
-    q, k = meta(16, heads[0], 1, heads[2], dtype=torch.float16), meta(16, heads[1], 4096, heads[2], dtype=torch.float16)
-    with tuned("nvidia", cores=132):
-        launches = fa.explain(q, k, k, causal=True).launches
-    assert {spilled_bytes(compile_for_cuda(launch.variant, 90)) for launch in launches} == {0}
 
 
 @pytest.mark.parametrize(("profile", "dtype", "dim"), [("nvidia", torch.float16, 64), ("apple", torch.bfloat16, 128)])

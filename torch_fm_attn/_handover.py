@@ -13,8 +13,10 @@ from ._arguments import DTYPES, MAX_GRADIENT_HEAD_SIZE, MAX_HEAD_SIZE, MAX_TOKEN
 from ._attention import needs_gradient
 from ._profile import StockWin, in_use
 
+# The prompt lengths at which `tune` races stock, longest first.
+RACED_TOKENS = {"cuda": (4096, 1024, 512, 128), "mps": (2048, 512, 128), "cpu": (512, 128)}
+
 _OWN_TENSOR_TYPES = {"Tensor", "Parameter", "FakeTensor", "FunctionalTensor"}  # the last two are the compiler's
-_MOST_SCORES_TRIED = {"mps": 2048**2, "cuda": 4096**2}  # of one head, by `tune`
 _STOCK_DECODE_TOKENS = 8  # up to this many, stock's Metal kernels use no matrices
 _STOCK_MATRIX_HEAD_SIZES = (64, 96, 128, 256)
 
@@ -73,7 +75,7 @@ def why_slower(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: 
             return None
         # Where stock may hold every score in memory, it gets only calls like those that were measured.
         may_hold_scores = q.is_mps or (q.is_cuda and q.dtype == torch.float32)
-        if may_hold_scores and (dim != win.head_size or tokens * k.shape[-2] > _MOST_SCORES_TRIED[q.device.type]):
+        if may_hold_scores and (dim != win.head_size or tokens * k.shape[-2] > RACED_TOKENS[q.device.type][0] ** 2):
             return None
         return "the device's profile says that it is faster"
     # Only Metal 4's tensor operations reach an M5's matrix units, at about four times our tiles' rate. Training stays

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from ._handover import RACED_TOKENS
 from ._profile import Profile, Rule, StockWin, built_in, use
 from ._progress import show_progress
 from ._timing import microseconds
@@ -109,7 +110,7 @@ def _run(trial: Trial, device: str, profile: Profile, defaults: Profile) -> tupl
 def _stock_wins_from(device: str, dtype: torch.dtype, heads: tuple[int, int, int], trains: bool) -> StockWin:
     """From the longest prompt down, for as long as stock is faster."""
     least = None
-    for tokens in (*{"cuda": (4096, 1024), "mps": (2048,), "cpu": ()}[device], 512, 128):
+    for tokens in RACED_TOKENS[device]:
         workload = Workload(heads, dtype, tokens, tokens, trains=trains)
         # On a CPU with no 16-bit arithmetic, one backward of stock's takes about a second.
         input_sets = workload.input_sets(device)[: 1 if device == "cpu" else 16]

@@ -43,9 +43,9 @@ struct Stage {
   // Starts a later tile on its way to the GPU's cache, while the buffer is still in use. A thread takes whole rows.
   template <typename Source>
   FM_FUNC void prefetch(Source source, int first) const {
-    FM_EACH (turn, (Rows + kThreads - 1) / kThreads) {
+    FM_EACH (turn, ceil_div(Rows, kThreads)) {
       if (turn * kThreads + int(thread_index) >= Rows) continue;
-      FM_EACH (line, (kRowChunks + kLineChunks - 1) / kLineChunks)
+      FM_EACH (line, ceil_div(kRowChunks, kLineChunks))
         Carrier::prefetch(source.at(first + int(thread_index), turn * kThreads, line * kLineChunks));
     }
   }
