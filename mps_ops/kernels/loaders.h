@@ -53,7 +53,9 @@ struct Plane {
 
   FM_FUNC const device T* at(Slot slot, int column) const {
     const uint offset = slot.page * page_stride + slot.first * token_stride + uint(column);
-    return base + offset + ulong(slot.ahead) * token_stride;
+    // In bytes, or the compiler scales each load's address anew.
+    const ulong bytes_ahead = ulong(uint(slot.ahead) * uint(sizeof(T))) * token_stride;
+    return reinterpret_cast<const device T*>(reinterpret_cast<const device uchar*>(base + offset) + bytes_ahead);
   }
 };
 
