@@ -17,7 +17,7 @@ BASE = Workload(USUAL, HALF, 8192)
 SWEEPS = {
     "queries": [replace(BASE, tokens=tokens) for tokens in (1, 2, 4, 5, 8, 16, 17, 32, 33, 64, 128, 256, 1024)],
     "keys": [replace(BASE, keys=keys) for keys in (64, 128, 256, 1024, 2048, 16384, 131072)],
-    "batch": [replace(BASE, keys=2048, batch=batch) for batch in (2, 4, 8, 17, 24, 34, 48, 67, 128)],
+    "batch": [replace(BASE, keys=2048, batch=batch) for batch in (2, 4, 8, 10, 12, 17, 24, 34, 50, 67, 128)],
     "head size": [replace(BASE, heads=(32, 8, dim)) for dim in (32, 64, 80, 96, 160, 192, 256, 512)],
     "group size": [replace(BASE, heads=(8 * group, 8, 128)) for group in (1, 2, 3, 5, 8, 16, 32)],
 }

@@ -48,6 +48,29 @@ def test_a_large_batch_has_its_own_tiling_on_nvidia(heads):
     assert one == few != many
 
 
+def test_a_cache_too_short_to_split_takes_longer_steps_on_nvidia():
+    with tuned("nvidia", cores=132):
+        short, longer = (plan((32, 8, 128), 1, keys) for keys in (128, 129))
+    assert short.splits == 1 < longer.splits
+    assert short.launches[0].tile_keys == 2 * longer.launches[0].tile_keys
+
+
+@pytest.mark.parametrize(
+    ("heads", "batch", "keys", "splits"),
+    [
+        ((32, 8, 128), 12, 1024, 1),  # most of one wave
+        ((32, 8, 128), 17, 4096, 3),  # 4 or 5 would just overflow one
+        ((32, 8, 128), 50, 4096, 1),  # past the split target, but all resident
+        ((32, 8, 128), 67, 8192, 8),  # unsplit, the second wave would be of 8
+        ((64, 8, 64), 67, 1024, 1),  # a core holds more of these
+    ],
+)
+def test_splits_leave_no_thin_last_wave(heads, batch, keys, splits):
+    """Each count was the fastest on an H100."""
+    with tuned("nvidia", cores=132):
+        assert plan(heads, 1, keys, batch=batch).splits == splits
+
+
 def test_few_keys_under_many_queries_still_fill_the_gpu_in_the_backward():
     with tuned("apple", cores=40):
         x, y, z = plan((8, 8, 64), 4096, 77, explain=explain_backward).launches[-1].grid
@@ -90,7 +113,7 @@ def test_splits_follow_a_known_length_and_otherwise_the_capacity():
 
 
 @pytest.mark.parametrize("profile", ["apple", "nvidia"])
-def test_no_variant_depends_on_the_length(profile):
+def test_all_lengths_share_a_few_variants(profile):
     with tuned(profile, cores=40):
         variants = {launch.variant for keys in range(1, 10001, 7) for launch in plan((16, 2, 256), 1, keys).launches}
     assert len(variants) <= 4

@@ -61,6 +61,13 @@ def test_a_format_1_file_decides_the_plan(own_gpu, encoding):
     check_attention(own_gpu, *make_inputs((3, 1, 64), 1, 40, dtype=torch.float16, peaked=True))
 
 
+@pytest.mark.parametrize(("most_keys", "applies"), [(39, False), (40, True)])
+def test_a_rule_may_be_for_short_caches_only(own_gpu, most_keys, applies):
+    text = FORMAT_1.replace('"heads_from"', f'"most_keys": {most_keys}, "heads_from"')
+    (launch, _), messages = load(own_gpu, text % _profile.identity(own_gpu))
+    assert (launch.tile_keys == 16, messages) == (applies, [])
+
+
 def test_the_defaults_survive_saving_and_loading(own_gpu):
     profile = dataclasses.replace(_profile.built_in(own_gpu), stock_wins=(StockWin("float32", 64, True, None),))
     path = _profile.save(own_gpu, profile)

@@ -26,7 +26,7 @@ _internal = torch.ops.fm_attn_internal
 
 @dataclass(frozen=True)
 class Rule:
-    """A `TilingRule` of mps_ops/host/profile.h. The fields up to `heads_below` say which calls it is for."""
+    """A `TilingRule` of mps_ops/host/profile.h. The fields up to `most_keys` say which calls it is for."""
 
     kernel: str
     element_bytes: int
@@ -35,6 +35,7 @@ class Rule:
     only_quantised: bool
     heads_from: int
     heads_below: int
+    most_keys: int = dataclasses.field(default=2**31 - 1, kw_only=True)
     simdgroup_rows: int
     simdgroups: int
     keys: int
@@ -82,9 +83,10 @@ def built_in(device: str) -> Profile:
     if device == "cpu":
         return Profile(identity(device))
     decode_rows, table = _internal.built_in_table(torch.device(device))
-    kinds: list[Any] = [field.type for field in dataclasses.fields(Rule)[1:]]
+    kinds: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Rule)[1:]}
     rules = (
-        Rule(KERNELS[int(row[0])], *(kind(value) for kind, value in zip(kinds, row[1:], strict=True))) for row in table
+        Rule(KERNELS[int(kernel)], **{name: kinds[name](value) for name, value in zip(kinds, row, strict=True)})
+        for kernel, *row in table
     )
     return Profile(identity(device), tuple(decode_rows), tuple(rules))
 

@@ -59,6 +59,7 @@ def trials(device: str) -> list[Trial]:
     }
     chosen = [Trial("decode", f"decode, {name}", workloads) for name, workloads in caches.items()]
     if device == "cuda":  # its profile has more rules than Apple's
+        chosen += [Trial("decode", "decode, a short cache", [Workload(_USUAL, _HALF, keys) for keys in (64, 128)])]
         chosen += [Trial("decode", "decode, a large batch", [Workload(_USUAL, _HALF, 4096, batch=16)])]
         chosen += [Trial("prefill", f"decode on tiles, {name}", caches[name]) for name in (*named, "int8")]
         chosen += [Trial("prefill", "decode on tiles, a large batch", [Workload(_SHAPES[0], _HALF, 4096, batch=16)])]
@@ -86,6 +87,7 @@ def _applies(rule: Rule, kernel: str, workload: Workload) -> bool:
         workload.dtype.itemsize <= rule.element_bytes
         and dim <= rule.head_size
         and heads // kv_heads * workload.tokens <= rule.rows
+        and workload.keys <= rule.most_keys
     )
     fits &= rule.heads_from <= workload.batch * kv_heads < rule.heads_below
     return rule.kernel == kernel and fits and (workload.storage == "int8" or not rule.only_quantised)

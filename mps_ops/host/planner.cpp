@@ -11,8 +11,8 @@ namespace {
 // A mask over fewer keys than this is read in less time than a launch to label it takes.
 constexpr int kFewestLabelledKeys = 256;
 
-// Fitted to decode on an H100, at batch sizes from 8 to 128.
-constexpr double kShortestWave = 0.4, kCostOfSplit = 0.02;
+// Fitted to decode on an H100, over eight shapes with 56 to 800 key/value heads in the batch.
+constexpr double kShortestWave = 0.7, kKeysThatASplitCosts = 20;
 constexpr int kMostEvenedSplits = 8, kFewestEvenedKeys = 256;
 
 // How the work falls into threadgroups, before their steps are split. In backward_dkv, keys and query rows swap roles.
@@ -45,15 +45,22 @@ double products_of(const Library& library, int keys) {
   return (is_forward ? 1.0 : 2.0) * std::max(library.rows, 16) * (library.key_width + library.value_width) * keys;
 }
 
-// Threadgroups run in waves that fill the GPU. A last wave of only a few still takes about half a full one's time,
-// which more and shorter splits make up for. Each costs a little, to start and to merge.
-int splits_for_even_waves(int fewest, int most, double waves_per_split) {
+int64_t resident_threadgroups(const Library& library, const Target& target) {
+  return int64_t(target.cores) * std::min(target.profile.core_registers / (library.threads * library.registers),
+                                          target.profile.core_threadgroup_bytes / library.threadgroup_bytes);
+}
+
+// Threadgroups run in waves of as many as the GPU holds, though `saturating` of them already use all its bandwidth. A
+// last wave of far fewer waits on latency, which more and shorter splits make up for.
+int splits_for_even_waves(int fewest, Tiles tiles, int64_t saturating, int64_t resident) {
+  const int64_t wave = std::max(resident, saturating);
   const auto cost = [&](int splits) {
-    const double waves = splits * waves_per_split, whole = std::ceil(waves) - 1;
-    return (whole + kShortestWave + (1 - kShortestWave) * (waves - whole)) / waves + kCostOfSplit * splits;
+    const int64_t threadgroups = splits * tiles.busy, last_wave = (threadgroups - 1) % wave + 1;
+    const double idle = std::max(kShortestWave * double(saturating) - double(last_wave), 0.0);
+    return idle / double(threadgroups) + kKeysThatASplitCosts * splits / tiles.keys;
   };
   int best = fewest;
-  for (int splits = fewest + 1; splits <= std::min(most, kMostEvenedSplits); ++splits) {
+  for (int splits = fewest + 1; splits <= std::min(tiles.keys / kFewestEvenedKeys, kMostEvenedSplits); ++splits) {
     if (cost(splits) < cost(best)) best = splits;
   }
   return best;
@@ -64,11 +71,11 @@ int choose_splits(const AttentionProblem& problem, const ChosenKernel& kernel, T
   if (problem.wanted_splits) return problem.wanted_splits;
   if (target.profile.splits) return *target.profile.splits;
   if (tiles.keys < target.profile.fewest_split_keys) return 1;
-  const int64_t wave = std::max<int64_t>(std::llround(kernel.tiling.threadgroups_per_core * target.cores), 1);
-  int64_t to_fill = wave / tiles.busy;
+  const int64_t saturating = std::max<int64_t>(std::llround(kernel.tiling.threadgroups_per_core * target.cores), 1);
+  int64_t to_fill = saturating / tiles.busy;
   if (tiles.rows == 1 && to_fill < kMostEvenedSplits) {
-    to_fill = splits_for_even_waves(std::max(int(to_fill), 1), tiles.keys / kFewestEvenedKeys,
-                                    double(tiles.busy) / double(wave));
+    to_fill = splits_for_even_waves(std::max(int(to_fill), 1), tiles, saturating,
+                                    resident_threadgroups(kernel.library, target));
   }
   // A command buffer cannot end inside a threadgroup, and a lone one may get only a quarter of its core's speed.
   const int fewest = int(4 * products_of(kernel.library, tiles.keys) / target.profile.products_per_core) + 1;

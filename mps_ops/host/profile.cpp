@@ -19,11 +19,13 @@ const Profile& apple_profile() {
       .name = "apple",
       .lowering = Lowering::apple,
       .threadgroup_bytes = 32 * 1024,
+      .core_registers = 0,
+      .core_threadgroup_bytes = 0,
       // Half a second at a quarter of an M1 core's peak. macOS ends command buffers that hold the display up.
       .products_per_core = 2e10,
       .fewest_split_keys = 0,
       .decode_rows = {8, 8, 8},
-      // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys; then only quantised, heads
+      // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys; then only quantised, heads, most keys
       .decode = {
           {2, 256, kAny,           {4, 8, 2, 2, 128, 3.2, 16}, true},
           {2,  64, kAny,           {4, 8, 2, 2, 128, 3.2, 32}},  // a shorter split would leave most teams idle
@@ -56,12 +58,15 @@ const Profile& nvidia_profile() {
       .name = "nvidia",
       .lowering = Lowering::nvidia,
       .threadgroup_bytes = 99 * 1024,
+      .core_registers = 64 * 1024,
+      .core_threadgroup_bytes = 228 * 1024,
       .products_per_core = std::numeric_limits<double>::infinity(),
       .fewest_split_keys = 129,
       .decode_rows = {4, 16, 4},
-      // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys; then only quantised, heads
+      // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys; then only quantised, heads, most keys
       .decode = {
           {2, 256,    4,           {4, 4, 4, 4, 168, 3, 32}, true},
+          {2, 256,    4,           {4, 4, 8, 4, 255, 2, 32}, false, {0, 256}, 128},  // too short to split, so few steps
           {2, 128,    4,           {4, 8, 8, 4, 255, 1, 32}, false, {96, 133}},  // one unsplit wave, which needs no merge
           {2, 256,    4,           {4, 4, 4, 4, 128, 3, 32}},
           {2,  64, kAny,           {8, 4, 4, 8, 255, 2, 32}},

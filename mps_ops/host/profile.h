@@ -32,12 +32,16 @@ struct TilingRule {
   Tiling tiling;
   bool only_quantised = false;
   Span heads = {0, kAny};  // key/value heads in the whole batch
+  int most_keys = kAny;
 };
 
 struct Profile {
   std::string name;
   Lowering lowering;
   int threadgroup_bytes;
+  // These two bound the threadgroups that a core holds at once. Where they are 0, the split target stands for that.
+  int core_registers;
+  int core_threadgroup_bytes;
   double products_per_core;  // multiply-adds in one command buffer
   int fewest_split_keys;     // fewer take less time than the launch that would merge their splits
   // Up to this many rows take decode, and more prefill: in 16 bits, in 32, and in 16 on a quantised cache.

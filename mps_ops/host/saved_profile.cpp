@@ -41,12 +41,12 @@ std::tuple<std::vector<int64_t>, Table> built_in_table(c10::Device device) {
   const Profile& profile = built_in(device);
   Table table;
   for (size_t kernel = 0; kernel < std::size(kTunedKernels); ++kernel) {
-    for (const auto& [bytes, head_size, rows, tiling, only_quantised, heads] : profile.*kTunedKernels[kernel].second) {
-      const int whole[] = {int(kernel),          bytes,       head_size,      rows,
-                           only_quantised,       heads.begin, heads.end,      tiling.simdgroup_rows,
-                           tiling.simdgroups,    tiling.keys, tiling.buffers, tiling.registers,
-                           tiling.min_split_keys};
-      table.emplace_back(std::begin(whole), std::end(whole)).push_back(tiling.threadgroups_per_core);
+    for (const TilingRule& rule : profile.*kTunedKernels[kernel].second) {
+      const auto& [bytes, head_size, rows, tiling, only_quantised, heads, most_keys] = rule;
+      const auto& [simdgroup_rows, simdgroups, keys, buffers, registers, per_core, min_split_keys] = tiling;
+      const int whole[] = {int(kernel), bytes,          head_size,  rows, only_quantised, heads.begin, heads.end,
+                           most_keys,   simdgroup_rows, simdgroups, keys, buffers,        registers,   min_split_keys};
+      table.emplace_back(std::begin(whole), std::end(whole)).push_back(per_core);
     }
   }
   return {{profile.decode_rows.begin(), profile.decode_rows.end()}, table};
@@ -63,8 +63,8 @@ void use_table(c10::Device device, std::string gpu, std::string file, std::vecto
     const auto at = [&](int column) { return int(std::clamp<double>(row->at(column), -1, kAny)); };
     TORCH_CHECK_VALUE(size_t(at(0)) < std::size(kTunedKernels), "a rule names no kernel");
     const auto [kernel, rules] = kTunedKernels[at(0)];
-    const TilingRule rule{at(1),      at(2),         at(3), {at(7), at(8), at(9), at(10), at(11), row->at(13), at(12)},
-                          at(4) != 0, {at(5), at(6)}};
+    const Tiling tiling{at(8), at(9), at(10), at(11), at(12), row->at(14), at(13)};
+    const TilingRule rule{at(1), at(2), at(3), tiling, at(4) != 0, {at(5), at(6)}, at(7)};
     check_rule(kernel, rule, profile);
     (profile.*rules).insert((profile.*rules).begin(), rule);
   }

@@ -32,7 +32,7 @@ const Tiling* find_tiling(const std::vector<TilingRule>& rules, const AttentionP
   const auto rule = std::find_if(rules.begin(), rules.end(), [&](const TilingRule& rule) {
     return bytes_of(problem.element) <= rule.element_bytes && head_size(problem) <= rule.head_size &&
            query_rows(problem) <= rule.rows && (problem.is_quantised || !rule.only_quantised) &&
-           rule.heads.holds(problem.batch * problem.kv_heads);
+           rule.heads.holds(problem.batch * problem.kv_heads) && problem.live_keys <= rule.most_keys;
   });
   return rule == rules.end() ? nullptr : &rule->tiling;
 }
