@@ -90,6 +90,17 @@ def test_a_large_batch(cuda, heads, dtype, kernel, kind):
         assert_accurate(fa.attention(*inputs, **given), q, k, v, **options)
 
 
+@pytest.mark.parametrize("one_page", [False, True])
+@pytest.mark.parametrize("keys", [128, 129])
+@pytest.mark.parametrize("heads", [(1, 1, 8), (6, 2, 80), (4, 2, 160), (4, 1, 256)])
+def test_both_sides_of_a_short_cache(gpu, heads, keys, one_page):
+    """NVIDIA's profile changes tilings there."""
+    q, k, v = make_inputs(heads, 1, keys, dtype=torch.float16, peaked=True)
+    *rows, table = paged(k, v, [keys] * 2, keys) if one_page else (k, v, None)
+    given = on_device({"kv_len": keys, "block_table": table[:, :1] if one_page else None}, gpu)
+    assert_accurate(fa.attention(*(tensor.to(gpu) for tensor in (q, *rows)), **given), q, k, v)
+
+
 def test_tiles_that_prefetch(gpu):
     q, k, v = make_inputs((8, 1, 80), 1, 600, dtype=torch.float16, peaked=True)
     options = {"kv_len": torch.tensor([257, 600])}

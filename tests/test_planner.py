@@ -71,6 +71,17 @@ def test_splits_leave_no_thin_last_wave(heads, batch, keys, splits):
         assert plan(heads, 1, keys, batch=batch).splits == splits
 
 
+def test_apple_fills_every_wave_to_its_split_target():
+    with tuned("apple", cores=10):
+        assert plan((32, 8, 128), 1, 4096, batch=3).launches[0].grid == (8, 4, 3)
+
+
+@pytest.mark.parametrize(("batch", "tokens", "keys"), [(0, 9, 300), (1, 0, 300), (1, 300, 0)])
+def test_an_empty_backward_has_no_plan(batch, tokens, keys):
+    with tuned("apple", cores=10), pytest.raises(ValueError, match="has no plan"):
+        plan((4, 2, 64), tokens, keys, batch=batch, explain=explain_backward)
+
+
 def test_few_keys_under_many_queries_still_fill_the_gpu_in_the_backward():
     with tuned("apple", cores=40):
         x, y, z = plan((8, 8, 64), 4096, 77, explain=explain_backward).launches[-1].grid
@@ -113,9 +124,10 @@ def test_splits_follow_a_known_length_and_otherwise_the_capacity():
 
 
 @pytest.mark.parametrize("profile", ["apple", "nvidia"])
-def test_all_lengths_share_a_few_variants(profile):
+@pytest.mark.parametrize("heads", [(16, 2, 256), (32, 8, 128)])
+def test_all_lengths_share_a_few_variants(profile, heads):
     with tuned(profile, cores=40):
-        variants = {launch.variant for keys in range(1, 10001, 7) for launch in plan((16, 2, 256), 1, keys).launches}
+        variants = {launch.variant for keys in range(1, 10001, 7) for launch in plan(heads, 1, keys).launches}
     assert len(variants) <= 4
 
 

@@ -47,6 +47,12 @@ def test_chunks_of_any_length(device, window, capacity, dtype):
     assert sequence.cache.keys is keys and keys.shape[2] == (capacity or window + 16)
 
 
+def test_a_ring_long_enough_to_be_split(gpu):
+    sequence = Sequence(gpu, 200, None, torch.float16)
+    for tokens in (215, 1, 1, 90, 1):
+        sequence.step(tokens)
+
+
 def test_every_rotation_with_options(any_path):
     sequence = Sequence(any_path, 35, 37)
     options = {"softcap": 6.0, "sinks": torch.randn(3), "alibi_slopes": torch.rand(3) / 8}

@@ -49,6 +49,7 @@ std::string explain(const AttentionCall& call) {
 
 // The launches that give the gradients of q, k and v, for meta tensors too.
 std::string explain_backward(const AttentionCall& forward) {
+  TORCH_CHECK_VALUE(forward.q.numel() > 0 && forward.k.numel() > 0, "fm_attn: an empty backward has no plan");
   const AttentionResults results = empty_results(forward, at::kMeta);
   const BackwardCall call{forward, results, results.out, {}};
   const Gradients gradients{results.row_max, forward.q, forward.k, forward.v};

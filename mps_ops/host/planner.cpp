@@ -12,7 +12,7 @@ namespace {
 constexpr int kFewestLabelledKeys = 256;
 
 // Fitted to decode on an H100, over eight shapes with 56 to 800 key/value heads in the batch.
-constexpr double kShortestWave = 0.7, kKeysThatASplitCosts = 20;
+constexpr double kKeysThatASplitCosts = 20;
 constexpr int kMostEvenedSplits = 8, kFewestEvenedKeys = 256;
 
 // How the work falls into threadgroups, before their steps are split. In backward_dkv, keys and query rows swap roles.
@@ -52,11 +52,11 @@ int64_t resident_threadgroups(const Library& library, const Target& target) {
 
 // Threadgroups run in waves of as many as the GPU holds, though `saturating` of them already use all its bandwidth. A
 // last wave of far fewer waits on latency, which more and shorter splits make up for.
-int splits_for_even_waves(int fewest, Tiles tiles, int64_t saturating, int64_t resident) {
-  const int64_t wave = std::max(resident, saturating);
+int splits_for_even_waves(int fewest, Tiles tiles, int64_t saturating, const Library& library, const Target& target) {
+  const int64_t wave = std::max(resident_threadgroups(library, target), saturating);
   const auto cost = [&](int splits) {
     const int64_t threadgroups = splits * tiles.busy, last_wave = (threadgroups - 1) % wave + 1;
-    const double idle = std::max(kShortestWave * double(saturating) - double(last_wave), 0.0);
+    const double idle = std::max(target.profile.thinnest_wave * double(saturating) - double(last_wave), 0.0);
     return idle / double(threadgroups) + kKeysThatASplitCosts * splits / tiles.keys;
   };
   int best = fewest;
@@ -74,8 +74,7 @@ int choose_splits(const AttentionProblem& problem, const ChosenKernel& kernel, T
   const int64_t saturating = std::max<int64_t>(std::llround(kernel.tiling.threadgroups_per_core * target.cores), 1);
   int64_t to_fill = saturating / tiles.busy;
   if (tiles.rows == 1 && to_fill < kMostEvenedSplits) {
-    to_fill = splits_for_even_waves(std::max(int(to_fill), 1), tiles, saturating,
-                                    resident_threadgroups(kernel.library, target));
+    to_fill = splits_for_even_waves(std::max(int(to_fill), 1), tiles, saturating, kernel.library, target);
   }
   // A command buffer cannot end inside a threadgroup, and a lone one may get only a quarter of its core's speed.
   const int fewest = int(4 * products_of(kernel.library, tiles.keys) / target.profile.products_per_core) + 1;

@@ -21,6 +21,7 @@ const Profile& apple_profile() {
       .threadgroup_bytes = 32 * 1024,
       .core_registers = 0,
       .core_threadgroup_bytes = 0,
+      .thinnest_wave = 1,
       // Half a second at a quarter of an M1 core's peak. macOS ends command buffers that hold the display up.
       .products_per_core = 2e10,
       .fewest_split_keys = 0,
@@ -51,7 +52,8 @@ const Profile& apple_profile() {
   return profile;
 }
 
-// Chosen on an H100 by the tuner's search and sweeps. The memory limit is the least of any supported NVIDIA GPU.
+// Chosen on an H100 by the tuner's search and sweeps. Only `threadgroup_bytes` must hold elsewhere, so it is the
+// least of any supported NVIDIA GPU.
 const Profile& nvidia_profile() {
   // clang-format off
   static const Profile profile{
@@ -60,6 +62,7 @@ const Profile& nvidia_profile() {
       .threadgroup_bytes = 99 * 1024,
       .core_registers = 64 * 1024,
       .core_threadgroup_bytes = 228 * 1024,
+      .thinnest_wave = 0.7,
       .products_per_core = std::numeric_limits<double>::infinity(),
       .fewest_split_keys = 129,
       .decode_rows = {4, 16, 4},

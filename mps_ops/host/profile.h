@@ -42,6 +42,7 @@ struct Profile {
   // These two bound the threadgroups that a core holds at once. Where they are 0, the split target stands for that.
   int core_registers;
   int core_threadgroup_bytes;
+  double thinnest_wave;      // a last wave below this share of the split target takes as long as one at it
   double products_per_core;  // multiply-adds in one command buffer
   int fewest_split_keys;     // fewer take less time than the launch that would merge their splits
   // Up to this many rows take decode, and more prefill: in 16 bits, in 32, and in 16 on a quantised cache.
