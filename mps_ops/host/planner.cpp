@@ -11,7 +11,7 @@ namespace {
 // A mask over fewer keys than this is read in less time than a launch to label it takes.
 constexpr int kFewestLabelledKeys = 256;
 
-// Fitted to decode on an H100, over eight shapes with 56 to 800 key/value heads in the batch.
+// Fitted to decode on an H100, over several shapes, with 56 to 800 key/value heads in the batch.
 constexpr double kKeysThatASplitCosts = 20;
 constexpr int kMostEvenedSplits = 8, kFewestEvenedKeys = 256;
 
