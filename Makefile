@@ -1,9 +1,10 @@
 # Keep to what macOS ships: make 3.81 and a POSIX shell.
-.PHONY: demo test test-long lint format benchmarks apple-link
+.PHONY: demo test test-long lint format benchmarks apple-link simulator
 
 BIN := .venv/bin
 PYTHON_RUN := PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$(CURDIR)"
-PYTEST := -m pytest -n auto --maxprocesses 8
+# Stealing keeps the workers far apart in the suite, so that they seldom wait for the same kernel to compile.
+PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal
 PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 APPLE_PACKAGES := $(patsubst requirements/apple-link-%.txt,build/apple-link/packages/%/fetched,\
   $(wildcard requirements/apple-link-*.txt))
@@ -30,20 +31,30 @@ ifeq ($(shell uname -s),Linux)
 test: export FM_ATTN_WERROR := 1
 endif
 ifeq ($(shell uname -sm),Linux x86_64)
-test: lint apple-link
-	$(PYTHON_RUN) python $(PYTEST) -m "not mps and not long"
-	$(PYTHON_RUN) tests/simulate $(PYTEST) -m "mps and not long"
+define run-tests
+$(PYTHON_RUN) python $(PYTEST) -m "not mps and $(1)"
+$(PYTHON_RUN) tests/simulate $(PYTEST) -m "mps and $(1)"
+endef
+# Side by side, since each of these alone leaves cores idle.
+test: .venv/test-installed
+	$(MAKE) --no-print-directory -j 3 lint simulator apple-link
+	$(call run-tests,not long)
 else
+run-tests = $(PYTHON_RUN) python $(PYTEST) -m "$(1)"
 test: lint
-	$(PYTHON_RUN) python $(PYTEST) -m "not long"
+	$(call run-tests,not long)
 endif
 
-# What would take `make test` past 15 minutes on two cores.
+# What would make `make test` too slow on two cores.
 test-long: .venv/test-installed
-	$(PYTHON_RUN) python $(PYTEST) -m long
+	$(call run-tests,long)
 	$(PYTHON_RUN) python tests/draws.py --device cpu --draws 5000 --processes 2
 	$(PYTHON_RUN) python tests/draws.py --device cpu --draws 2000 --processes 2 --gradients
 	$(PYTHON_RUN) python tests/architectures.py
+
+# Builds the simulated device, and the extension with its Metal back end.
+simulator: .venv/test-installed
+	$(PYTHON_RUN) tests/simulate -c "import torch_fm_attn"
 
 # Compiles and links for macOS. `make apple-link THOROUGH=1` tries every compiler with every PyTorch, and optimises.
 ifeq ($(shell uname -s),Linux)

@@ -24,7 +24,7 @@ class BuildExtension(build_ext):
     def run(self) -> None:
         if self.editable_mode:
             return  # the sources are there to be edited, so they are built on import
-        library = runpy.run_path(str(Path(__file__).parent / "torch_fm_attn" / "_build.py"))["build"]()
+        library = runpy.run_path(str(Path(__file__).parent / "torch_fm_attn" / "_extension" / "build.py"))["build"]()
         package = Path("torch_fm_attn") if self.inplace else Path(self.build_lib) / "torch_fm_attn"
         package.mkdir(parents=True, exist_ok=True)
         for stale in package.glob("fm_attn_*.so"):

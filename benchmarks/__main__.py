@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -11,8 +10,8 @@ from functools import partial
 
 import torch
 
-from torch_fm_attn._profile import DEVICES, in_use
-from torch_fm_attn._timing import best_device, device_name, is_simulated
+from torch_fm_attn._extension.profile import DEVICES, in_use
+from torch_fm_attn._tuner.timing import best_device, device_name, is_simulated
 
 from . import profiles, work_counts
 from .eager import eager_calls
@@ -58,7 +57,6 @@ def describe(device: str) -> str:
 
 @torch.no_grad()
 def main() -> None:
-    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC gives no report on registers for code that the driver has cached
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=DEVICES, default=best_device())
     parser.add_argument("--only", default="", metavar="PATTERN", help="a regular expression for the sections' titles")

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 import torch_fm_attn as fa
-from torch_fm_attn._profile import DEVICES
-from torch_fm_attn._timing import best_device, device_name, is_simulated
-from torch_fm_attn._workload import Workload
+from torch_fm_attn._extension.profile import DEVICES
+from torch_fm_attn._tuner.timing import best_device, device_name, refuse_to_time_the_simulator
+from torch_fm_attn._tuner.workload import Workload
 
 from .groups import HALF, USUAL
 from .race import OURS, fastest_sdpa, measure
@@ -28,8 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.between", description=__doc__)
     parser.add_argument("--device", choices=DEVICES, default=best_device())
     device = parser.parse_args().device
-    if is_simulated(device):
-        parser.error("the mps device is simulated here, so its times would mean nothing")
+    refuse_to_time_the_simulator(device)
     print(device_name(device))
     for size, workloads in SWEEPS.items():
         print(f"\nBy {size}")

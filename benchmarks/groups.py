@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_fm_attn._workload import Workload
+from torch_fm_attn._tuner.workload import Workload
 
 from . import patterns
 from .peers import DETERMINISTIC, FLEX
+from .storage import Paged, Ring
 
 SHAPES = ((16, 2, 256), (32, 8, 128), (64, 8, 64))
 USUAL = SHAPES[1]
@@ -51,7 +52,7 @@ def patterned(pattern: patterns.Pattern, tokens: int, batch: int = 1, dtype: tor
 
 def groups(device: str) -> list[Group]:
     several_tokens = [Workload(USUAL, HALF, 32768, tokens) for tokens in (4, 16)]
-    paged_and_ring = [Workload(USUAL, HALF, 32768, storage=storage) for storage in ("paged", "ring")]
+    paged_and_ring: list[Workload] = [kind(USUAL, HALF, 32768) for kind in (Paged, Ring)]
     int8 = [Workload(USUAL, HALF, 8192, batch=16, storage="int8")]
     caches = [Group("Paged and ring decode", paged_and_ring, DENSE), Group("int8 decode", int8, DENSE)]
     if device == "cpu":

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 import torch_fm_attn as fa
-from torch_fm_attn._timing import seconds
+from torch_fm_attn._tuner.timing import seconds
 
 from .results import Figure, Row
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from torch_fm_attn import hf
-from torch_fm_attn._timing import best_device, device_name, is_simulated, seconds
+from torch_fm_attn._tuner.timing import best_device, device_name, refuse_to_time_the_simulator, seconds
 
 from .limits import peak_bytes
 
@@ -106,8 +106,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.model", description=__doc__)
     parser.add_argument("--device", choices=list(CONTEXTS), default=best_device())
     device = parser.parse_args().device
-    if is_simulated(device):
-        parser.error("the mps device is simulated here, so its times would mean nothing")
+    refuse_to_time_the_simulator(device)
     torch.manual_seed(0)
     model, description = load(device)
     print(f"{device_name(device)}, torch {torch.__version__}, transformers {transformers.__version__}: {description}")

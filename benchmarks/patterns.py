@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fm_attn._workload import Workload
+from torch_fm_attn._tuner.workload import Workload
 
 Rule = Callable[[Tensor, Tensor, Tensor], Tensor]  # of batch rows, query positions and keys
 

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from torch_fm_attn._workload import Attend, Inputs, Results, Workload, plain_sdpa, with_backward
+from torch_fm_attn._tuner.workload import Attend, Inputs, Results, Workload, plain_sdpa, with_backward
 
 from .patterns import Pattern, Patterned
 

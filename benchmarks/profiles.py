@@ -5,9 +5,9 @@ from functools import partial
 from statistics import geometric_mean
 from typing import Any
 
-from torch_fm_attn._timing import microseconds
-from torch_fm_attn._tuning import tuned
-from torch_fm_attn._workload import Workload
+from torch_fm_attn._extension.tuning import tuned
+from torch_fm_attn._tuner.timing import microseconds
+from torch_fm_attn._tuner.workload import Workload
 
 from .groups import HALF, SHAPES, USUAL, gpu_decodes
 from .race import checked_calls

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from statistics import geometric_mean
 
 from torch import Tensor
 
 import torch_fm_attn as fa
-from torch_fm_attn._timing import Call, microseconds
-from torch_fm_attn._workload import Attend, Inputs, Workload, has_rows
+from torch_fm_attn._tuner.timing import Call, microseconds
+from torch_fm_attn._tuner.workload import Attend, Inputs, Workload, has_rows
 
 from .groups import BANDWIDTH, DENSE, FASTEST, Group
 from .limits import bandwidth, matrix_rate
@@ -36,7 +35,7 @@ def measure(workload: Workload, device: str, wants_flex: bool = True) -> dict[st
     if workload.storage == "dense":
         sides += peers(workload, device, dense, wants_flex)
     else:
-        sides += [(DENSE, replace(workload, storage="dense").ours(device), dense)]
+        sides += [(DENSE, partial(fa.attention, causal=True), dense)]
     calls = {f"{name}#{nth}": checked_calls(name, *side, expected) for nth, (name, *side) in enumerate(sides)}  # type: ignore[arg-type, call-arg]
     for name, attend, input_sets in sides:
         if name == DEFAULT:

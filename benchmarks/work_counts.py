@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 import torch_fm_attn as fa
-from torch_fm_attn._explain import Launch, parse_plan
-from torch_fm_attn._tuning import tuned
+from torch_fm_attn._extension.tuning import tuned
+from torch_fm_attn._functional.explain import Launch, parse_plan
 
 from .groups import HALF, SHAPES, SINGLE
 from .results import Figure, Row

@@ -13,7 +13,7 @@ import warnings
 
 import torch
 import transformers
-from tiny_models import generated_logits, left_padded, tiny_config, tiny_model
+from support.tiny_models import generated_logits, left_padded, tiny_config, tiny_model
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from torch_fm_attn import hf

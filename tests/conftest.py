@@ -6,11 +6,11 @@ import zlib
 import pytest
 import torch
 
-from torch_fm_attn import _profile, attention
-from torch_fm_attn._tuning import tuned
+from torch_fm_attn import attention
+from torch_fm_attn._extension import profile as _profile
+from torch_fm_attn._extension.tuning import tuned
 
-pytest.register_assert_rewrite("support", "gradients")
-os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC gives no report on registers for code that the driver has cached
+pytest.register_assert_rewrite("support")
 
 # The tests are for the shipped profiles, in this process and in those that it starts.
 os.environ["FM_ATTN_PROFILES"] = os.devnull

@@ -16,15 +16,15 @@ import time
 import traceback
 
 import torch
-from caches import as_stored, assert_codes, poisoned_cache
-from gradients import check_gradients, check_packed_gradients, upstream_for
-from packing import check_varlen, packed_inputs, starts_of
 from support import DTYPES, assert_accurate, guarded, make_inputs, on_device, poisoned
+from support.caches import as_stored, assert_codes, poisoned_cache
+from support.gradients import check_gradients, check_packed_gradients, upstream_for
+from support.packing import check_varlen, packed_inputs, starts_of
 
 import torch_fm_attn as fa
 from torch_fm_attn import reference
-from torch_fm_attn._arguments import MAX_GRADIENT_HEAD_SIZE, MAX_HEAD_SIZE
-from torch_fm_attn._tuning import tuned
+from torch_fm_attn._extension.limits import MAX_GRADIENT_HEAD_SIZE, MAX_HEAD_SIZE
+from torch_fm_attn._extension.tuning import tuned
 
 COMMON_HEAD_SIZES = [(size, size) for size in (40, 59, 64, 72, 80, 128, 256, 512)] + [(192, 128), (576, 512)]
 
@@ -214,7 +214,7 @@ def check_ring(draw, device, heads, batch, tokens, keys, options, quantize=None,
     assert_accurate(out, q, *as_stored(cache, k, v), lse, causal=True, window_size=(window - 1, 0), **options)
 
 
-def check_quantised(draw, device, heads, batch, tokens, keys, options, **kinds):
+def check_quantized(draw, device, heads, batch, tokens, keys, options, **kinds):
     q, *rows = make_inputs(heads, tokens, keys + tokens, batch=batch, **kinds)
     k, v = map(with_outliers, rows)
     options = {name: value for name, value in options.items() if name != "causal"}
@@ -235,7 +235,7 @@ CHECKS = {
     check_ring: 2,
     check_paged: 3,
     check_packed_and_paged: 1,
-    check_quantised: 3,
+    check_quantized: 3,
     functools.partial(check_ring, quantize="int8"): 1,
 }
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 import torch_fm_attn as fa
-from torch_fm_attn._arguments import DTYPES, MAX_GRADIENT_HEAD_SIZE
-from torch_fm_attn._explain import parse_plan
-from torch_fm_attn._tuning import tuned
+from torch_fm_attn._extension.limits import DTYPES, MAX_GRADIENT_HEAD_SIZE
+from torch_fm_attn._extension.tuning import tuned
+from torch_fm_attn._functional.explain import parse_plan
 
 internal = torch.ops.fm_attn_internal
 
@@ -72,9 +72,8 @@ def _traits(source):
     macros = macros_of(source)
     kernel, element = macros["KERNEL"], macros["ELEMENT"]
     alone = {(kernel, name, value) for name, value in macros.items() if name != "THREADGROUP_BYTES"}
-    return alone | {
-        (kernel, element, name, macros[name]) for name in ("PARTIAL", "QUANTISED", "BUFFERS", "SIMDGROUP_ROWS")
-    }
+    paths = ("PARTIAL", "KEY_FORMAT", "VALUE_FORMAT", "MERGE_ROWS", "SHARED_BUFFER", "FETCHES_AHEAD", "SIMDGROUP_ROWS")
+    return alone | {(kernel, element, name, macros[name]) for name in paths}
 
 
 def covering_sources():

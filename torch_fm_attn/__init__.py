@@ -1,17 +1,19 @@
 """Flash attention for PyTorch on Apple GPUs. It also runs on NVIDIA GPUs and on the CPU."""
 
-from . import _profile, _rules, flash_attn, ops, reference  # noqa: F401
-from ._activate import activate, deactivate
-from ._attention import attention
-from ._cache import KVCache
-from ._drop_in import scaled_dot_product_attention
-from ._explain import Launch, Plan, explain
-from ._merge import merge_attention
-from ._paged import append_kv
-from ._varlen import varlen_attention
+from . import _old_pickles, flash_attn, ops, reference
+from ._dispatch.kv_view import KVView
+from ._extension import profile as _profile
+from ._functional.append import append_kv
+from ._functional.attention import attention, varlen_attention
+from ._functional.explain import Launch, Plan, explain
+from ._functional.merge import merge_attention
+from ._kv_cache.cache import KVCache
+from ._sdpa.activate import activate, deactivate
+from ._sdpa.drop_in import scaled_dot_product_attention
 
 __all__ = [
     "KVCache",
+    "KVView",
     "Launch",
     "Plan",
     "activate",
@@ -28,3 +30,4 @@ __all__ = [
 ]
 
 _profile.load_saved()
+_old_pickles.answer_for_old_modules({name: globals()[name] for name in __all__})

@@ -8,10 +8,10 @@ import sys
 
 import torch
 
-from ._check import check
-from ._profile import DEVICES, path_for, save
-from ._timing import best_device, is_simulated
-from ._tune import report, tune
+from ._extension.profile import DEVICES, path_for, save
+from ._selftest.check import check
+from ._tuner.timing import best_device, refuse_to_time_the_simulator
+from ._tuner.tune import report, tune
 
 
 def _check(options: argparse.Namespace) -> None:
@@ -21,8 +21,7 @@ def _check(options: argparse.Namespace) -> None:
 
 
 def _tune(options: argparse.Namespace) -> None:
-    if is_simulated(options.device):
-        sys.exit("the mps device is simulated here, so its times would mean nothing")
+    refuse_to_time_the_simulator(options.device)
     folder = path_for(options.device).parent
     if not os.access(next(filter(os.path.exists, (folder, *folder.parents))), os.W_OK):
         sys.exit(f"a profile cannot be saved in {folder}: set FM_ATTN_PROFILES to a folder that you can write to")

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import MAX_TOKENS, int_or_tensor, integer_at_least, optional_number, require_rank, require_tensors
-from ._inference_only import depending_on, detached
+from ._dispatch.arguments import int_or_tensor, integer_in, optional_number, require_rank, require_tensors
+from ._dispatch.inference_only import depending_on, detached
+from ._extension.limits import MAX_TOKENS, SPLIT_ALIGNMENT
 
 __all__ = ["decode_plan", "decode_scratch_floats", "flash_decode", "flash_decode_reduce", "flash_prefill", "kv_append"]
 
 _DEFAULT_WORKGROUPS = 32
-_SPLIT_GRANULE = 16
 
 
 def _ceil_div(value: int, divisor: int) -> int:
@@ -29,18 +29,18 @@ def _call(op: Any, *arguments: object) -> None:
 
 def decode_plan(seq_len: int, n_head_kv: int, target_workgroups: int = 0) -> tuple[int, int]:
     """Gives (n_splits, split_len) for about `target_workgroups` workgroups in all (0 selects 32), none empty."""
-    seq_len = integer_at_least("seq_len", seq_len, 1)
-    n_head_kv = integer_at_least("n_head_kv", n_head_kv, 1)
-    target = integer_at_least("target_workgroups", target_workgroups, 0) or _DEFAULT_WORKGROUPS
+    seq_len = integer_in("seq_len", seq_len, 1)
+    n_head_kv = integer_in("n_head_kv", n_head_kv, 1)
+    target = integer_in("target_workgroups", target_workgroups, 0) or _DEFAULT_WORKGROUPS
     keys_per_split = _ceil_div(seq_len, _ceil_div(target, n_head_kv))
-    split_len = _ceil_div(keys_per_split, _SPLIT_GRANULE) * _SPLIT_GRANULE
+    split_len = _ceil_div(keys_per_split, SPLIT_ALIGNMENT) * SPLIT_ALIGNMENT
     return _ceil_div(seq_len, split_len), split_len
 
 
 def decode_scratch_floats(n_head: int, head_dim: int, n_splits: int) -> tuple[int, int]:
     """Gives the element counts of `flash_decode`'s m (which l shares) and acc."""
-    states = integer_at_least("n_head", n_head, 1) * integer_at_least("n_splits", n_splits, 1)
-    return states, states * integer_at_least("head_dim", head_dim, 1)
+    states = integer_in("n_head", n_head, 1) * integer_in("n_splits", n_splits, 1)
+    return states, states * integer_in("head_dim", head_dim, 1)
 
 
 def kv_append(k_new: Tensor, v_new: Tensor, k_cache: Tensor, v_cache: Tensor, pos0: int | Tensor) -> None:
@@ -69,26 +69,16 @@ def flash_decode(
     require_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
     require_rank("q", q, "H", "D")
     require_rank("v_cache", v_cache, "Hkv", "max_seq", "Dv")
-    n_splits = integer_at_least("n_splits", n_splits, 1)
-    if n_splits > MAX_TOKENS:
-        raise ValueError(f"n_splits is {n_splits}, but it must be at most {MAX_TOKENS}")
-    plan = (n_splits, integer_at_least("split_len", split_len, 1))
+    n_splits = integer_in("n_splits", n_splits, 1, MAX_TOKENS)
+    plan = (n_splits, integer_in("split_len", split_len, 1))
     if out is None:
         m = q.new_empty((q.shape[0], n_splits), dtype=torch.float32)
         out = (m, torch.empty_like(m), m.new_empty((*m.shape, v_cache.shape[2])))
     elif not (isinstance(out, (tuple, list)) and len(out) == 3 and all(isinstance(part, Tensor) for part in out)):
         raise TypeError(f"out is a {type(out).__name__}, but it must be the three tensors (m, l, acc)")
     length = int_or_tensor("seq_len", seq_len)
-    _call(
-        torch.ops.fm_attn.flash_decode.default,
-        q,
-        k_cache,
-        v_cache,
-        *out,
-        *plan,
-        *length,
-        optional_number("scale", scale),
-    )
+    scale = optional_number("scale", scale)
+    _call(torch.ops.fm_attn.flash_decode.default, q, k_cache, v_cache, *out, *plan, *length, scale)
     return depending_on(tuple(out), q, k_cache, v_cache)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 _WORD = 0xFFFFFFFF
-CODE_GROUP = 8  # columns of a quantised cache that share an exponent
+CODE_GROUP = 8  # columns of a quantized cache that share an exponent
 NAN_EXPONENT = 232
 
 
@@ -80,7 +80,7 @@ def _scramble(word: Tensor) -> Tensor:
 def kept_by_dropout(
     shape: torch.Size, dropout_p: float, seed: int | Tensor, kv_len: int | Tensor | None = None, first_batch: int = 0
 ) -> Tensor:
-    """The lottery of mps_ops/kernels/dropout.h, for probabilities of this shape, [B, H, T, S]."""
+    """The RNG of mps_ops/kernels/abi/dropout.h, for probabilities of this shape, [B, H, T, S]."""
     batch, heads, tokens, keys = shape
     seed_low, seed_high = int(seed) & _WORD, int(seed) >> 32 & _WORD
     flat_heads = first_batch * heads + torch.arange(batch * heads).view(batch, heads, 1, 1)
@@ -119,7 +119,7 @@ def evaluate(
 
     Args:
         dropout_seed: The op's argument of that name.
-        first_batch: The number of batch row 0 in dropout's lottery. For a packed sequence, it is the sequence's index.
+        first_batch: The number of batch row 0 in dropout's RNG. For a packed sequence, it is the sequence's index.
     """
     q, k, v = (tensor.cpu().to(dtype) for tensor in (q, k, v))
     batch, heads, tokens, _ = q.shape
@@ -137,19 +137,18 @@ def evaluate(
     sinks = q.new_full((heads,), -math.inf) if sinks is None else sinks.cpu().to(dtype)
     logits = torch.cat([scores.where(visible, -math.inf), sinks.view(heads, 1, 1).expand(batch, -1, tokens, 1)], dim=-1)
 
-    # With the peak taken out, the lse's gradient survives huge logits. An empty row must not make NaN, even unused.
-    peak = logits.detach().amax(dim=-1, keepdim=True)
-    shifted = (logits - peak).masked_fill(peak == -math.inf, 0)
-    probabilities = shifted.softmax(dim=-1).masked_fill(peak == -math.inf, 0)
+    # With the maximum taken out, the lse's gradient survives huge logits. An empty row must not make NaN, even unused.
+    row_max = logits.detach().amax(dim=-1, keepdim=True)
+    shifted = (logits - row_max).masked_fill(row_max == -math.inf, 0)
+    probabilities = shifted.softmax(dim=-1).masked_fill(row_max == -math.inf, 0)
     factors: Tensor | float = 1.0
     if dropout_p:
         if dropout_seed is None:
             raise TypeError(f"dropout_p is {dropout_p}, so dropout_seed must be given")
-        factors = kept_by_dropout(scores.shape, dropout_p, dropout_seed, kv_len, first_batch).to(dtype) / (
-            1 - dropout_p
-        )
+        is_kept = kept_by_dropout(scores.shape, dropout_p, dropout_seed, kv_len, first_batch)
+        factors = is_kept.to(dtype) / (1 - dropout_p)
     out = grouped_product(probabilities[..., :keys] * factors, v)
-    return Steps(out, peak.squeeze(-1) + shifted.logsumexp(dim=-1), k, v, visible, probabilities, factors)
+    return Steps(out, row_max.squeeze(-1) + shifted.logsumexp(dim=-1), k, v, visible, probabilities, factors)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
@@ -160,26 +159,29 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, 
     return evaluate(q, k, v, **options)[:2]
 
 
-def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """What an int8 cache stores for rows [..., D]: int8 codes [..., D], and uint8 exponents [..., ceil(D / 8)].
+def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """What an int8 cache stores for rows [..., D]: int8 values [..., D], and uint8 exponents [..., ceil(D / 8)].
 
-    A code c stands for c x 2^(e - 127), and the largest of a group is at least 64. A group that holds a NaN, an
+    A value c stands for c x 2^(e - 127), and the largest of a group is at least 64. A group that holds a NaN, an
     infinity or a magnitude from 2^111 on gets `NAN_EXPONENT`.
     """
     columns = rows.shape[-1]
     groups = torch.nn.functional.pad(rows.cpu().float(), (0, -columns % CODE_GROUP)).unflatten(-1, (-1, CODE_GROUP))
     float_exponents = groups.view(torch.int32) >> 23 & 0xFF
     exponents = (float_exponents.amax(dim=-1, keepdim=True) - 6).clamp(1, NAN_EXPONENT)
-    codes = (groups.double() / _worth(exponents)).round().clamp(-127, 127).nan_to_num(0)
-    return codes.flatten(-2)[..., :columns].to(torch.int8), exponents.squeeze(-1).to(torch.uint8)
+    quantized = (groups.double() / _scale_of(exponents)).round().clamp(-127, 127).nan_to_num(0)
+    return quantized.flatten(-2)[..., :columns].to(torch.int8), exponents.squeeze(-1).to(torch.uint8)
 
 
-def dequantise(codes: Tensor, exponents: Tensor) -> Tensor:
+def dequantize(codes: Tensor, exponents: Tensor) -> Tensor:
     """The numbers that attention reads from them, in float64 on the CPU. They are exact in the rows' dtype."""
-    return codes.cpu() * _worth(exponents.cpu()).repeat_interleave(CODE_GROUP, dim=-1)[..., : codes.shape[-1]]
+    return codes.cpu() * _scale_of(exponents.cpu()).repeat_interleave(CODE_GROUP, dim=-1)[..., : codes.shape[-1]]
 
 
-def _worth(exponents: Tensor) -> Tensor:
-    """Of a code of 1."""
+def _scale_of(exponents: Tensor) -> Tensor:
+    """What an int8 value of 1 stands for."""
     powers = ((exponents.long() - 127 + 1023) << 52).view(torch.float64)
     return powers.where(exponents < NAN_EXPONENT, math.nan)
+
+
+quantise, dequantise = quantize, dequantize  # the first release's spelling

@@ -1,8 +1,7 @@
-// Writes new keys and values into their cache slots, as kernels/new_rows.h does: copied, or rotated and quantised.
+// Writes new keys and values into their cache slots, as kernels/kv/new_rows.h does: copied, or rotated and quantized.
 #include <ATen/Parallel.h>
 
 #include "cpu/cpu.h"
-#include "cpu/length.h"
 #include "cpu/scratch.h"
 #include "cpu/strided_row.h"
 
@@ -15,11 +14,11 @@ constexpr int64_t kBytesPerThread = 128 << 10;
 constexpr int64_t kDropped = -1;
 
 int64_t slot_of(const AppendCall& call, int64_t batch, int64_t token) {
-  if (call.placement == kSlotOfToken) return token;
-  const int64_t position = value_of(call.position, batch), slots = call.storage.slots_in(call.k_cache);
+  if (call.placement() == kSlotOfToken) return token;
+  const Length& first = call.cache.len;
+  const int64_t position = first.of(batch), slots = call.cache.slots;
   if (position < 0) return kDropped;
-  if (call.placement == kSlotInRing)
-    return (entry_of(call.position, batch) % slots + call.position.offset + token) % slots;
+  if (call.placement() == kSlotInRing) return (first.entry_of(batch) % slots + first.offset + token) % slots;
   return position + token < slots ? position + token : kDropped;
 }
 
@@ -66,11 +65,11 @@ class Angles {
 };
 
 template <typename T>
-void append_rows(const AppendCall& call, const at::Tensor& rows, const at::Tensor& cache, const at::Tensor& exponents,
-                 const Rotary& rotary) {
+void append_rows(const AppendCall& call, const at::Tensor& rows, const Stored& stored, const Rotary& rotary) {
+  const at::Tensor &cache = stored.data, &exponents = stored.exponents;
   const int64_t heads = rows.size(1), tokens = rows.size(2);
   const int dim = int(rows.size(3));
-  const PageTable pages(call.storage, cache);
+  const PageTable pages(call.cache);
   const int64_t grain = ceil_div<int64_t>(kBytesPerThread, heads * dim * sizeof(T));
   at::parallel_for(0, rows.size(0) * tokens, grain, [&](int64_t begin, int64_t end) {
     float* const numbers = thread_scratch(dim + 2 * Angles::pairs_of(rotary));
@@ -79,15 +78,16 @@ void append_rows(const AppendCall& call, const at::Tensor& rows, const at::Tenso
       const int64_t batch = index / tokens, token = index % tokens, slot = slot_of(call, batch, token);
       if (slot == kDropped) continue;
       const Place place = pages.find(batch, uint32_t(slot));
-      angles.find(value_of(call.position, batch), token);
+      angles.find(call.cache.len.of(batch), token);
       for (int64_t head = 0; head < heads; ++head) {
         const StridedRow<const T> from(rows, {batch, token}, head);
         from.read(numbers, exponents.defined() ? dim : angles.columns());
         angles.turn(numbers);
         if (exponents.defined()) {
-          int8_t* const codes = StridedRow<int8_t>(cache, place, head).first;
+          int8_t* const quantized = StridedRow<int8_t>(cache, place, head).first;
           uint8_t* const exponent = StridedRow<uint8_t>(exponents, place, head).first;
-          for (int d = 0; d < dim; d += kCodeGroup) exponent[d / kCodeGroup] = quantise(numbers + d, codes + d);
+          for (int d = 0; d < dim; d += kInt8GroupSize)
+            exponent[d / kInt8GroupSize] = quantize(numbers + d, quantized + d);
         } else {
           const StridedRow<T> to(cache, place, head);
           to.copy_from(from, dim);
@@ -101,10 +101,14 @@ void append_rows(const AppendCall& call, const at::Tensor& rows, const at::Tenso
 }  // namespace
 
 void append(const AppendCall& call) {
+  if (call.end.defined()) {
+    *call.end.mutable_data_ptr<int>() = position_after(call.cache.len.of(0), int(call.k_new.size(2)));
+  }
+  if (call.k_new.numel() == 0) return;
   with_dtype_of(call.k_new, [&](auto element) {
     using T = decltype(element);
-    append_rows<T>(call, call.k_new, call.k_cache, call.storage.k_exponents, call.rotary);
-    if (call.v_new.defined()) append_rows<T>(call, call.v_new, call.v_cache, call.storage.v_exponents, {});
+    append_rows<T>(call, call.k_new, call.cache.k, call.rotary);
+    if (call.v_new.defined()) append_rows<T>(call, call.v_new, call.cache.v, {});
   });
 }
 

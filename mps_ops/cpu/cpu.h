@@ -1,4 +1,4 @@
-// The CPU back end. No call that arrives here has an empty result.
+// The CPU back end. No attention that arrives here has an empty result.
 #pragma once
 
 #include "host/call.h"

@@ -79,7 +79,7 @@ struct GradientPanel : PanelPlace {
     }
   }
 
-  C10_NOINLINE static void undo_cap(Scores derivatives, Scores gradients) {
+  C10_NOINLINE static void apply_derivatives(Scores derivatives, Scores gradients) {
     for (int key = 0, keys = gradients.keys.size(); key < keys; ++key) {
       for (int row = 0; row < gradients.rows; row += kLanes) {
         const Floats gradient = floats_at(gradients.at(key, row));

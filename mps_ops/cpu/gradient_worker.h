@@ -4,11 +4,11 @@
 
 #include <optional>
 
-#include "cpu/dropper.h"
+#include "cpu/dropout.h"
 #include "cpu/gradient_panel.h"
-#include "cpu/relay.h"
 #include "cpu/scoring.h"
 #include "cpu/scratch.h"
+#include "cpu/tile_order.h"
 
 namespace fm::cpu {
 
@@ -41,37 +41,37 @@ class GradientWorker {
         has_few_rows_(schedule.has_few_rows()),
         sums_(sums),
         scorer_(call.forward.scoring),
-        dropper_(call.forward) {
+        dropout_(call.forward) {
     const int rows = schedule.tile_rows(), block = kBlockKeys * kPanelRows;
-    share_out_scratch({{&probabilities_, block},
-                       {&score_gradients_, block},
-                       {&kept_, block},
-                       {&cap_derivatives_, block},
-                       {&tile_, rows * row_floats()},
-                       {&spare_, kPanelRows * padded(most(dims_.key, dims_.value))},
-                       {&staged_keys_, RowsInLanes::staging_floats(dims_.key)},
-                       {&staged_values_, RowsInLanes::staging_floats(dims_.value)}});
+    divide_scratch({{&probabilities_, block},
+                    {&score_gradients_, block},
+                    {&kept_, block},
+                    {&derivatives_, block},
+                    {&tile_, rows * row_floats()},
+                    {&spare_, kPanelRows * padded(max_of(dims_.key, dims_.value))},
+                    {&staged_keys_, RowsInLanes::staging_floats(dims_.key)},
+                    {&staged_values_, RowsInLanes::staging_floats(dims_.value)}});
     // Lanes without a row are still computed on, and leftover subnormals there would be slow.
     std::fill_n(probabilities_, block, 0.0f);
   }
 
-  void run(const Task& task, const Relay::Leg& leg) {
-    if (sums_.first && leg.is_first) sums_.clear(leg.buffer(), task.keys);
+  void run(const Task& task, const TileOrder::Turn& turn) {
+    if (sums_.first && turn.is_first) sums_.clear(turn.buffer(), task.keys);
     for (int index = 0; index < task.panels(); ++index) start(task, index);
 
-    const Span wanted = task.keys_in_reach();
+    const Span wanted = task.visible_keys();
     for (int key = wanted.begin; key < wanted.end; key = round_up(key + 1, kBlockKeys)) {
-      const Span block{key, least(round_up(key + 1, kBlockKeys), wanted.end)};
-      leg.wait_for(block.end);
-      leg.pass(block.begin);
-      run_block(task, block, leg.buffer());
-      leg.pass(block.end);
+      const Span block{key, min_of(round_up(key + 1, kBlockKeys), wanted.end)};
+      turn.wait_for(block.end);
+      turn.pass(block.begin);
+      run_block(task, block, turn.buffer());
+      turn.pass(block.end);
     }
 
     if (gradients_.q.defined()) write_grad_queries(task);
-    leg.wait_for(Relay::kAllKeys);
-    leg.pass(Relay::kAllKeys);
-    if (sums_.first && leg.is_last) write_key_gradients(task, leg.buffer());
+    turn.wait_for(TileOrder::kAllKeys);
+    turn.pass(TileOrder::kAllKeys);
+    if (sums_.first && turn.is_last) write_key_gradients(task, turn.buffer());
   }
 
  private:
@@ -94,7 +94,7 @@ class GradientWorker {
     panel.clear();
 
     const float* row_max = elements_of<float>(call_.results.row_max);
-    const float* row_log_sum = elements_of<float>(call_.results.row_sum);
+    const float* row_log_sum = elements_of<float>(call_.results.row_log_sum);
     const float* grad_lse = call_.grad_lse.defined() ? elements_of<float>(call_.grad_lse) : nullptr;
     float* const row_delta = floats_of(gradients_.row_delta);
     for (int row = 0; row < panel.rows.size(); ++row) {
@@ -125,8 +125,8 @@ class GradientWorker {
       const Label label = scorer_.label(task, panel.rows, seen);
       if (!label.shows_a_key) continue;
       if (!keys) {
-        keys = fetch(call_.forward.k, dims_.key, staged_keys_);
-        values = fetch(call_.forward.v, dims_.value, staged_values_);
+        keys = fetch(call_.forward.kv.k.data, dims_.key, staged_keys_);
+        values = fetch(call_.forward.kv.v.data, dims_.value, staged_values_);
       }
       const int skipped = seen.begin - block.begin;
       run_panel(task, panel, seen, label, keys->from(skipped), values->from(skipped), buffer);
@@ -143,18 +143,18 @@ class GradientWorker {
     } else {
       RowsInLanes::score(panel.queries.lanes, keys, dims_.key, scorer_.scale(), probabilities);
     }
-    scorer_.make_logits(task, panel, label, probabilities, cap_derivatives_);
+    scorer_.make_logits(task, panel, label, probabilities, derivatives_);
     panel.make_probabilities(probabilities);
 
-    const Scores kept = dropper_.is_on() ? probabilities.in(kept_) : probabilities;
-    if (dropper_.is_on()) dropper_.drop(task, panel, probabilities, kept);
+    const Scores kept = dropout_.is_on() ? probabilities.in(kept_) : probabilities;
+    if (dropout_.is_on()) dropout_.drop(task, panel, probabilities, kept);
     if (sums_.first) panel.grad_out.add_weighted(kept, sums_.of_value(buffer, seen.begin));
 
     const Scores gradients = probabilities.in(score_gradients_);
-    RowsInLanes::score(panel.grad_out.lanes, values, dims_.value, dropper_.boost(), gradients);
+    RowsInLanes::score(panel.grad_out.lanes, values, dims_.value, dropout_.boost(), gradients);
     panel.make_logit_gradients(probabilities, kept, gradients);
     if (gradients_.scores.defined()) write_logit_gradients(task, panel, gradients);
-    if (call_.forward.scoring.softcap > 0) GradientPanel::undo_cap(gradients.in(cap_derivatives_), gradients);
+    if (scorer_.has_derivatives()) GradientPanel::apply_derivatives(gradients.in(derivatives_), gradients);
 
     if (sums_.first) panel.queries.add_weighted(gradients, sums_.of_key(buffer, seen.begin));
     if (gradients_.q.defined()) panel.add_to_grad_queries(gradients, keys);
@@ -188,7 +188,7 @@ class GradientWorker {
   }
 
   void write_key_gradients(const Task& task, int buffer) const {
-    std::fill_n(spare_, most(dims_.key, dims_.value), 0.0f);
+    std::fill_n(spare_, max_of(dims_.key, dims_.value), 0.0f);
     for (int key = 0; key < sums_.slots; ++key) {
       const bool has_sums = task.keys.holds(key);
       const QueryRow slot{task.batch, task.kv_head, key};
@@ -204,10 +204,10 @@ class GradientWorker {
   bool has_few_rows_;
   KeySums sums_;
   Scorer scorer_;
-  Dropper dropper_;
-  float *probabilities_, *score_gradients_, *kept_, *cap_derivatives_, *tile_, *staged_keys_, *staged_values_;
+  PanelDropout dropout_;
+  float *probabilities_, *score_gradients_, *kept_, *derivatives_, *tile_, *staged_keys_, *staged_values_;
   float* spare_;  // one panel's queries or dQ
-  GradientPanel panels_[Schedule::kMostPanels];
+  GradientPanel panels_[Schedule::kMaxPanels];
 };
 
 }  // namespace fm::cpu

@@ -20,7 +20,7 @@ struct PanelPlace {
 struct Panel : PanelPlace {
   Softmax softmax;
   float* queries;  // kPanelRows x D, arranged by the layout
-  float* output;   // kPanelRows x Dv, likewise; not normalised
+  float* output;   // kPanelRows x Dv, likewise; not normalized
 };
 
 // For few rows, where memory is the limit. Queries and output are [row, padded dim], and K and V are read in place.
@@ -80,7 +80,7 @@ struct DimsInLanes {
 // For many rows, where arithmetic is the limit. Queries and output are [dim, row], and K and V supply single
 // elements, so neither is ever transposed and any head size works.
 struct RowsInLanes {
-  static constexpr int kBlockKeys = kMostBlockKeys;
+  static constexpr int kBlockKeys = kMaxBlockKeys;
 
   static constexpr int rows_to_list(int keys) { return keys; }
 

@@ -1,8 +1,9 @@
-// Where the rows of K and V lie: in a dense cache, a ring or pages, as elements or as codes.
+// Where the rows of K and V lie: in a dense cache, a ring or pages, in any number format.
 #pragma once
 
+#include <variant>
+
 #include "cpu/read_ahead.h"
-#include "kernels/visibility.h"
 
 namespace fm::cpu {
 
@@ -15,10 +16,10 @@ struct Place {
 // A cache without a table has one page for each batch row.
 class PageTable {
  public:
-  PageTable(const Storage& storage, const at::Tensor& cache)
-      : entries_(storage.is_paged() ? elements_of<int32_t>(storage.block_table) : nullptr),
-        stride_(entries_ ? storage.block_table.stride(0) : 0),
-        page_size_(uint32_t(cache.size(2))) {}
+  explicit PageTable(const KVView& kv)
+      : entries_(kv.is_paged() ? elements_of<int32_t>(kv.block_table) : nullptr),
+        stride_(entries_ ? kv.block_table.stride(0) : 0),
+        page_size_(uint32_t(kv.k.data.size(2))) {}
 
   Place find(int64_t batch, uint32_t slot) const {
     return entries_ ? Place{entries_[batch * stride_ + slot / page_size_], slot % page_size_} : Place{batch, slot};
@@ -44,7 +45,7 @@ struct Cache {
   using Row = const T*;
   Heads<T> elements;
 
-  Cache(const at::Tensor& tensor, const at::Tensor& /*exponents*/) : elements(tensor) {}
+  explicit Cache(const Stored& stored) : elements(stored.data) {}
 
   void list(Place first, int64_t head, int count, Row* rows) const {
     const Rows<T> page = elements.of(first.page, head);
@@ -54,51 +55,67 @@ struct Cache {
 
 template <>
 struct Cache<int8_t> {
-  using Row = CodedRow;
-  Heads<int8_t> codes;
+  using Row = Int8Row;
+  Heads<int8_t> quantized;
   Heads<uint8_t> exponents;
 
-  Cache(const at::Tensor& tensor, const at::Tensor& exponents) : codes(tensor), exponents(exponents) {}
+  explicit Cache(const Stored& stored) : quantized(stored.data), exponents(stored.exponents) {}
 
   void list(Place first, int64_t head, int count, Row* rows) const {
-    const Rows<int8_t> page = codes.of(first.page, head);
+    const Rows<int8_t> page = quantized.of(first.page, head);
     const Rows<uint8_t> page_exponents = exponents.of(first.page, head);
     for (int index = 0; index < count; ++index)
       rows[index] = {address_in(page, first.slot + index), address_in(page_exponents, first.slot + index)};
   }
 };
 
-// Lists where a run of keys lies, so that the main loop and its sums are the same for every storage.
-template <typename Stored, int kMostRows>
+// Fetches blocks of K, or of V, so that the main loop and its sums are the same for every storage.
+template <typename Element, typename Layout>
 class Loader {
- public:
-  explicit Loader(const AttentionCall& call)
-      : k_(call.k, call.storage.k_exponents),
-        v_(call.v, call.storage.v_exponents),
-        pages_(call.storage, call.k),
-        slots_(call.key_limit) {}
+  using Row = typename Cache<Element>::Row;
 
+ public:
+  Loader(const KVView& kv, const Stored& stored)
+      : cache_(stored), pages_(kv), slots_(kv.slots), dim_(int(stored.data.size(3))) {}
+
+  // Takes the first `keys` of `wanted`.
+  void fetch(int64_t batch, int64_t head, Span wanted, int rotation, int keys, float* staging) {
+    list(batch, head, wanted, rotation, Layout::rows_to_list(keys));
+    block = Layout::fetch(+rows_, keys, dim_, staging);
+  }
+
+  decltype(Layout::fetch(static_cast<Row*>(nullptr), 0, 0, nullptr)) block = {};
+
+ private:
   // Listed rows past the end of `wanted` are a guess at what comes next, and may only be prefetched.
   void list(int64_t batch, int64_t head, Span wanted, int rotation, int rows) {
     for (int done = 0; done < rows;) {
       const Place first = pages_.find(batch, wrap_once(wanted.begin + done + rotation, slots_));
       const int run = pages_.slots_from(first);
-      const int count = done + run < least(wanted.size(), rows) ? run : rows - done;
-      k_.list(first, head, count, keys + done);
-      v_.list(first, head, count, values + done);
+      const int count = done + run < min_of(wanted.size(), rows) ? run : rows - done;
+      cache_.list(first, head, count, rows_ + done);
       // Starting on all the pages together overlaps their misses in the address translation cache.
-      prefetch(elements_in(keys[done]));
-      prefetch(elements_in(values[done]));
+      prefetch(elements_in(rows_[done]));
       done += count;
     }
   }
 
-  typename Cache<Stored>::Row keys[kMostRows], values[kMostRows];
-
- private:
-  Cache<Stored> k_, v_;
+  Cache<Element> cache_;
   PageTable pages_;
-  int slots_;
+  int slots_, dim_;
+  Row rows_[Layout::rows_to_list(Layout::kBlockKeys)];
 };
+
+template <typename Layout>
+using AnyLoader =
+    std::variant<Loader<float, Layout>, Loader<at::Half, Layout>, Loader<at::BFloat16, Layout>, Loader<int8_t, Layout>>;
+
+template <typename Layout>
+AnyLoader<Layout> loader_for(const KVView& kv, const Stored& stored) {
+  const auto make = [&](auto element) {
+    return AnyLoader<Layout>(std::in_place_type<Loader<decltype(element), Layout>>, kv, stored);
+  };
+  return stored.format() == kInt8 ? make(int8_t()) : with_dtype_of(stored.data, make);
+}
 
 }  // namespace fm::cpu

@@ -29,7 +29,7 @@ struct Partial {
     max = top;
   }
 
-  void normalise(int dim) const {
+  void normalize(int dim) const {
     const float divisor = sum;
     if (divisor == 0) {
       std::fill_n(output, dim, 0.0f);

@@ -55,7 +55,7 @@ inline int start_of_vector(Rows<float>, int column) { return column; }
 
 template <typename Row>
 int start_of_vector(Streamed<Row> rows, int column) {
-  return least(column, rows.dim - kLanes);
+  return min_of(column, rows.dim - kLanes);
 }
 
 template <int kRows, int kVectors, typename Matrix, typename Ahead, typename Finish>
@@ -102,7 +102,7 @@ C10_ALWAYS_INLINE void dot_block(Rows<float> a, Matrix b, int depth, float scale
   do {
     ahead.step();
     Floats right[kColumns];
-    for (int j = 0; j < kColumns; ++j) right[j] = floats_at(b[j], least<int64_t>(step, depth - kLanes));
+    for (int j = 0; j < kColumns; ++j) right[j] = floats_at(b[j], min_of<int64_t>(step, depth - kLanes));
     for (int i = 0; i < kRows; ++i) {
       const Floats left = floats_at(a[i] + step);
       for (int j = 0; j < kColumns; ++j) sums[j * kRows + i] = fmadd(left, right[j], sums[j * kRows + i]);

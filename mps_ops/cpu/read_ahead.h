@@ -1,7 +1,7 @@
 // Keeps memory working during the arithmetic, for rows that are read once, straight from a tensor.
 #pragma once
 
-#include "cpu/codes.h"
+#include "cpu/int8.h"
 #include "cpu/rows.h"
 
 namespace fm::cpu {
@@ -24,7 +24,7 @@ const T* elements_in(const T* row) {
   return row;
 }
 
-inline const int8_t* elements_in(CodedRow row) { return row.codes; }
+inline const int8_t* elements_in(Int8Row row) { return row.quantized; }
 
 // Prefetches the next `count` rows while a loop of `steps` steps works on the first `count`. It goes in address order,
 // which memory serves much faster than the order in which a product reads. A step reads at most kVectors vectors.
@@ -35,7 +35,7 @@ class ReadAhead {
       : row_(rows.rows + count),
         last_row_(row_ + count - 1),
         row_bytes_(rows.dim * kElementBytes),
-        step_bytes_(ceil_div(row_bytes_, most(steps / count, 1))) {}
+        step_bytes_(ceil_div(row_bytes_, max_of(steps / count, 1))) {}
 
   C10_ALWAYS_INLINE void step() {
     // An integer, because it may be past the tensor's end, where a prefetch does nothing.
@@ -45,7 +45,7 @@ class ReadAhead {
     }
     offset_ += step_bytes_;
     if (offset_ >= row_bytes_) {
-      if constexpr (std::is_same_v<Row, CodedRow>) prefetch(row_->exponents);
+      if constexpr (std::is_same_v<Row, Int8Row>) prefetch(row_->exponents);
       offset_ = 0;
       row_ += row_ != last_row_;
     }

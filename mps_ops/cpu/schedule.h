@@ -3,7 +3,6 @@
 #pragma once
 
 #include "cpu/layout.h"
-#include "cpu/length.h"
 
 namespace fm::cpu {
 
@@ -24,10 +23,10 @@ struct Shape {
 
   explicit Shape(const AttentionCall& call)
       : batch(call.q.size(0)),
-        kv_heads(call.k.size(1)),
+        kv_heads(call.kv.k.data.size(1)),
         group(int(call.q.size(1) / kv_heads)),
         tokens(int(call.q.size(2))),
-        dims{int(call.q.size(3)), int(call.v.size(3))} {}
+        dims{int(call.q.size(3)), int(call.kv.v.data.size(3))} {}
 
   int64_t rows_per_kv_head() const { return int64_t(group) * tokens; }
 
@@ -36,9 +35,9 @@ struct Shape {
 };
 
 inline Visibility visibility_of(const AttentionCall& call, const Shape& shape, int64_t batch) {
-  const auto make = call.is_ring ? make_ring_visibility : make_visibility;
-  return make(value_of(call.kv_start, batch), value_of(call.kv_len, batch), call.key_limit,
-              shape.tokens + call.later_tokens, call.reach);
+  const auto make = call.kv.is_ring() ? make_ring_visibility : make_visibility;
+  return make(call.kv.start.of(batch), call.kv.len.of(batch), call.kv.slots, shape.tokens + call.later_tokens,
+              call.window);
 }
 
 // A tile of query rows, and one split of their keys.
@@ -60,31 +59,31 @@ struct Task {
   int panels() const { return ceil_div(rows, kPanelRows); }
 
   PanelPlace panel(int index) const {
-    const Span own{index * kPanelRows, least((index + 1) * kPanelRows, rows)};
+    const Span own{index * kPanelRows, min_of((index + 1) * kPanelRows, rows)};
     return {own, tokens_of(own)};
   }
 
-  Span keys_in_reach() const { return overlap(keys, visible.keys_of_any(tokens_of({0, rows}))); }
+  Span visible_keys() const { return overlap(keys, visible.keys_of_any(tokens_of({0, rows}))); }
 };
 
 enum class Pass { forward, backward };
 
 class Schedule {
  public:
-  static constexpr int kMostPanels = 16;
+  static constexpr int kMaxPanels = 16;
 
   Schedule(const AttentionCall& call, const Shape& shape, int threads, Pass pass) : call_(call), shape_(shape) {
     const int64_t rows = shape.rows_per_kv_head(), heads = shape.batch * shape.kv_heads;
-    const int dims = shape.dims.key + shape.dims.value, keys = most_keys_of_a_batch_row();
+    const int dims = shape.dims.key + shape.dims.value, keys = max_visible_keys();
     has_few_rows_ = rows < kPanelRows && prefers_dims_in_lanes(int(rows), shape.dims);
     is_worth_threads_ = double(heads) * double(rows) * dims * (keys + 1) >= kProductsWorthThreads;
 
     const int64_t panels = ceil_div<int64_t>(rows, kPanelRows);
     const int row_floats = pass == Pass::forward ? dims : 2 * dims + shape.dims.key;
-    int64_t tiles = ceil_div<int64_t>(panels, std::clamp(kTileFloats / (row_floats * kPanelRows), 1, kMostPanels));
+    int64_t tiles = ceil_div<int64_t>(panels, std::clamp(kTileFloats / (row_floats * kPanelRows), 1, kMaxPanels));
     if (pass == Pass::forward) splits_ = splits_for(heads * tiles, keys);
-    tiles = most(tiles, ceil_div(panels, most<int64_t>(kSplitFloats / split_floats(kPanelRows), 1)));
-    if (is_worth_threads_) tiles = most(tiles, ceil_div<int64_t>(kTasksPerThread * (threads - 1), heads * splits_));
+    tiles = max_of(tiles, ceil_div(panels, max_of<int64_t>(kSplitFloats / split_floats(kPanelRows), 1)));
+    if (is_worth_threads_) tiles = max_of(tiles, ceil_div<int64_t>(kTasksPerThread * (threads - 1), heads * splits_));
     tile_rows_ = int(ceil_div(panels, tiles)) * kPanelRows;
     tiles_ = ceil_div<int64_t>(rows, tile_rows_);
   }
@@ -92,7 +91,7 @@ class Schedule {
   bool has_few_rows() const { return has_few_rows_; }
   bool is_worth_threads() const { return is_worth_threads_; }
   int tile_rows() const { return tile_rows_; }
-  int most_rows_of_a_task() const { return int(least<int64_t>(tile_rows_, shape_.rows_per_kv_head())); }
+  int max_task_rows() const { return int(min_of<int64_t>(tile_rows_, shape_.rows_per_kv_head())); }
   // A single panel reads its copy of a block only once, so the copy should stay in the level 1 cache.
   int block_keys() const {
     return shape_.rows_per_kv_head() < kPanelRows ? DimsInLanes::kBlockKeys : RowsInLanes::kBlockKeys;
@@ -104,20 +103,20 @@ class Schedule {
 
   // How many tiles may have their splits' results in memory at once.
   int64_t tiles_per_round() const {
-    return std::clamp<int64_t>(kSplitFloats / split_floats(most_rows_of_a_task()), 1, all_tiles());
+    return std::clamp<int64_t>(kSplitFloats / split_floats(max_task_rows()), 1, all_tiles());
   }
 
   // Neighbouring tiles share their keys. The last rows see the most of them, so they go first, and threads that take
   // tasks in order finish together.
   Task task(int64_t index) const {
     const int64_t tile = index / splits_, first_row = (tiles_ - 1 - tile % tiles_) * tile_rows_;
-    const int rows = int(least<int64_t>(tile_rows_, shape_.rows_per_kv_head() - first_row));
+    const int rows = int(min_of<int64_t>(tile_rows_, shape_.rows_per_kv_head() - first_row));
     const int split = int(index % splits_);
     const int64_t head = tile / tiles_, batch = head / shape_.kv_heads;
     const Visibility visible = visibility_of(call_, shape_, batch);
     const Span keys = keys_of_all_tokens(visible);
     const int length =
-        call_.fixed_splits ? call_.fixed_splits->length : even_split_length(keys.size(), splits_, kSplitGranule);
+        call_.fixed_splits ? call_.fixed_splits->length : even_split_length(keys.size(), splits_, kSplitAlignment);
     return {batch,   head % shape_.kv_heads,       first_row, rows, shape_.group, tile, split,
             visible, split_of(keys, split, length)};
   }
@@ -143,15 +142,15 @@ class Schedule {
     constexpr int kSumAcrossLanes = 3 * kLanes, kRowsPerCopy = 2 * kLanes;
     const int dims_in_lanes = 2 * rows * (padded(dims.key) + padded(dims.value) + kSumAcrossLanes);
     const int rows_in_lanes = (padded(rows) + kRowsPerCopy) * (dims.key + dims.value);
-    return least(dims.key, dims.value) >= kLanes && dims_in_lanes < rows_in_lanes;
+    return min_of(dims.key, dims.value) >= kLanes && dims_in_lanes < rows_in_lanes;
   }
 
   Span keys_of_all_tokens(const Visibility& visible) const { return visible.keys_of_any({0, shape_.tokens}); }
 
-  int most_keys_of_a_batch_row() const {
+  int max_visible_keys() const {
     int keys = 0;
     for (int64_t batch = 0; batch < shape_.batch; ++batch) {
-      keys = most(keys, keys_of_all_tokens(visibility_of(call_, shape_, batch)).size());
+      keys = max_of(keys, keys_of_all_tokens(visibility_of(call_, shape_, batch)).size());
     }
     return keys;
   }
@@ -161,9 +160,9 @@ class Schedule {
   int splits_for(int64_t tiles, int keys) const {
     if (call_.fixed_splits) return call_.fixed_splits->count;
     // Any further splits would be empty.
-    if (call_.wanted_splits) return std::clamp(ceil_div(keys, kSplitGranule), 1, call_.wanted_splits);
-    const int affordable = most(keys / (has_few_rows_ ? kShortestSplitOfFewRows : kShortestSplit), 1);
-    return least(int(ceil_div(kWantedTasks, tiles)), affordable);
+    if (call_.wanted_splits) return std::clamp(ceil_div(keys, kSplitAlignment), 1, call_.wanted_splits);
+    const int affordable = max_of(keys / (has_few_rows_ ? kShortestSplitOfFewRows : kShortestSplit), 1);
+    return min_of(int(ceil_div(kWantedTasks, tiles)), affordable);
   }
 
   const AttentionCall& call_;

@@ -1,4 +1,4 @@
-// From scaled products to logits: the softcap, the mask, the distance penalty, and hiding what is out of reach.
+// From scaled products to logits: the softcap, the mask, the distance penalty, and hiding what the query cannot see.
 #pragma once
 
 #include <utility>
@@ -34,7 +34,10 @@ class Scorer {
  public:
   explicit Scorer(const Scoring& scoring) : scoring_(scoring) {}
 
-  float scale() const { return scoring_.scale; }
+  float scale() const { return scoring_.params.scale; }
+
+  // Whether a logit is more than the scaled product plus a bias, so that the backward needs its derivative.
+  bool has_derivatives() const { return scoring_.params.softcap > 0; }
 
   Label label(const Task& task, Span rows, Span keys) const {
     if (!scoring_.mask.defined()) return {true, false};
@@ -53,10 +56,10 @@ class Scorer {
     });
   }
 
-  // With a softcap, `cap_derivatives` gets its derivative at each score, in the scores' own layout.
+  // If there are any, `derivatives` gets the one at each score, in the scores' own layout.
   void make_logits(const Task& task, const PanelPlace& panel, Label label, Scores scores,
-                   float* cap_derivatives = nullptr) const {
-    if (scoring_.softcap > 0) cap(scores, cap_derivatives);
+                   float* derivatives = nullptr) const {
+    if (scoring_.params.softcap > 0) cap(scores, derivatives);
     if (label.is_mixed) add_mask(task, panel, scores);
     if (scoring_.slopes.defined()) subtract_distance(task, panel, scores);
     if (task.visible.keys_of_all(panel.tokens).covers(scores.keys)) return;
@@ -66,7 +69,7 @@ class Scorer {
   }
 
  private:
-  // It has no early exit, so that the compiler can vectorise it.
+  // It has no early exit, so that the compiler can vectorize it.
   template <typename Entry>
   static C10_ALWAYS_INLINE Label label_of(const Entry* entries, int64_t stride, int count) {
     uint8_t shown = 0, mixed = 0;
@@ -85,7 +88,7 @@ class Scorer {
   }
 
   void cap(Scores scores, float* derivatives) const {
-    const Floats cap(scoring_.softcap), inverse(1 / scoring_.softcap);
+    const Floats cap(scoring_.params.softcap), inverse(scoring_.params.inverse_softcap);
     for (int key = 0; key < scores.keys.size(); ++key) {
       for (int row = 0; row < scores.rows; row += kLanes) {
         const Floats tanh = (floats_at(scores.at(key, row)) * inverse).tanh();

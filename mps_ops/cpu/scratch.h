@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cpu/simd.h"
-#include "kernels/portable.h"
+#include "kernels/abi/portable.h"
 
 namespace fm::cpu {
 
@@ -16,12 +16,12 @@ inline float* thread_scratch(size_t floats) {
     float floats[kFloatsPerCacheLine];
   };
   thread_local std::vector<Line> lines;
-  lines.resize(most(lines.size(), ceil_div<size_t>(floats, kFloatsPerCacheLine)));
+  lines.resize(max_of(lines.size(), ceil_div<size_t>(floats, kFloatsPerCacheLine)));
   return reinterpret_cast<float*>(lines.data());
 }
 
 // Points each buffer at that many floats of the thread's scratch, on cache lines of its own.
-inline void share_out_scratch(std::initializer_list<std::pair<float**, int>> buffers) {
+inline void divide_scratch(std::initializer_list<std::pair<float**, int>> buffers) {
   size_t floats = 0;
   for (const auto& [place, size] : buffers) floats += round_up(size, kFloatsPerCacheLine);
   float* next = thread_scratch(floats);

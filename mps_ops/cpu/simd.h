@@ -14,7 +14,7 @@
 #include <functional>
 #include <type_traits>
 
-#include "kernels/portable.h"
+#include "kernels/abi/portable.h"
 
 namespace fm::cpu {
 

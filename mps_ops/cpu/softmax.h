@@ -5,14 +5,14 @@
 #include <limits>
 
 #include "cpu/product.h"
-#include "kernels/visibility.h"
+#include "kernels/abi/visibility.h"
 
 namespace fm::cpu {
 
 // A panel is as many query rows as one block of the matrix product has lanes.
 constexpr int kPanelRows = kBlockVectors * kLanes;
 
-constexpr int kMostBlockKeys = 128;
+constexpr int kMaxBlockKeys = 128;
 
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
@@ -29,8 +29,8 @@ struct Scores {
   Scores in(float* buffer) const { return {buffer, keys, rows}; }
 
   void hide_outside(Span visible, int row) const {
-    for (int key = keys.begin; key < least(visible.begin, keys.end); ++key) *at(key - keys.begin, row) = kHidden;
-    for (int key = most(visible.end, keys.begin); key < keys.end; ++key) *at(key - keys.begin, row) = kHidden;
+    for (int key = keys.begin; key < min_of(visible.begin, keys.end); ++key) *at(key - keys.begin, row) = kHidden;
+    for (int key = max_of(visible.end, keys.begin); key < keys.end; ++key) *at(key - keys.begin, row) = kHidden;
   }
 };
 
@@ -47,7 +47,7 @@ struct alignas(64) Softmax {
 
   // Turns the scores into weights, relative to the new maximum.
   void fold(Scores scores) {
-    if (scores.rows <= kMostLoneRows) {
+    if (scores.rows <= kMaxLoneRows) {
       for (int row = 0; row < scores.rows; ++row) fold_alone(scores, row);
       return;
     }
@@ -58,12 +58,12 @@ struct alignas(64) Softmax {
 
  private:
   // With a lane each, so few rows would leave most lanes idle.
-  static constexpr int kMostLoneRows = kLanes / 8;
+  static constexpr int kMaxLoneRows = kLanes / 8;
 
   // Gathers one row's scores, so that its keys fill the lanes.
   void fold_alone(Scores scores, int row) {
     const int keys = scores.keys.size();
-    alignas(64) float own[kMostBlockKeys + kLanes];
+    alignas(64) float own[kMaxBlockKeys + kLanes];
     for (int key = 0; key < keys; ++key) own[key] = *scores.at(key, row);
     Floats(kHidden).store(own + keys);
     Floats tops(max[row]), added(0.0f);

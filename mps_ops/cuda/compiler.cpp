@@ -37,29 +37,37 @@ const Nvrtc& nvrtc() {
 
 void check_nvrtc(int status) { TORCH_CHECK(status == 0, "fm_attn: NVRTC failed: ", nvrtc().error_text(status)); }
 
+std::pair<int, int> nvrtc_version() {
+  std::pair<int, int> version;
+  check_nvrtc(nvrtc().version(&version.first, &version.second));
+  return version;
+}
+
 // Everything that decides the machine code.
 struct Job {
   std::string source;
   std::vector<const char*> header_names = {"metal_stdlib", "nvidia_lowering"};
-  std::vector<const char*> headers = {embedded_source("cuda/device_stdlib.h"),
-                                      embedded_source("cuda/device_lowering.h")};
+  std::vector<const char*> headers = {embedded_source("device_stdlib.h"), embedded_source("device_lowering.h")};
   std::vector<std::string> options;
 
   Job(const Variant& variant, int architecture)
-      : source(c10::str("#define FM_REGISTERS ", variant.library.registers, "\nconstexpr int kFunctionConstants[] = {",
-                        c10::Join(", ", variant.constants), "};\n", source_of(variant.library),
-                        embedded_source("cuda/device_entry.h"))),
+      : source(c10::str("#define FM_REGISTERS ", variant.library.registers, "\n")),
         options{c10::str("--gpu-architecture=sm_", architecture),
                 "--std=c++17",
                 "--device-as-default-execution-space",
                 "--generate-line-info",
                 "--diag-suppress=1097",     // Metal's attributes are unknown here
                 "--diag-suppress=128,177",  // each variant leaves some code and constants unused
-                "--ptxas-options=--verbose"} {}
+                "--ptxas-options=--verbose"} {
+    variant.constants.for_each(
+        [&](auto name, int, int value) { source += c10::str("#define FM_VALUE_OF_", name, " ", value, "\n"); });
+    source += source_of(variant.library) + embedded_source("device_entry.h");
+    // From 12.9 on NVRTC has a cache of its own, and gives no report on registers for what it finds there.
+    if (nvrtc_version() >= std::pair(12, 9)) options.push_back("--no-cache");
+  }
 
   std::string digest() const {
-    int major = 0, minor = 0;
-    check_nvrtc(nvrtc().version(&major, &minor));
+    const auto [major, minor] = nvrtc_version();
     return c10::sha1(c10::str(major, ".", minor, c10::Join(" ", options), c10::Join("", headers), source)).str();
   }
 };

@@ -1,7 +1,7 @@
 // Compiles a variant's Metal source for an NVIDIA GPU, with NVRTC. It needs no GPU.
 #pragma once
 
-#include "host/variant.h"
+#include "host/plan/variant.h"
 
 namespace fm::cuda {
 

@@ -6,7 +6,7 @@
 
 #include "cuda/compiler.h"
 #include "cuda/shared_library.h"
-#include "host/gpu.h"
+#include "host/runtime/gpu.h"
 
 namespace fm::cuda {
 namespace {
@@ -113,19 +113,19 @@ class Card {
   int cores_ = 0;
   Handle context_ = nullptr;
   std::mutex mutex_;
-  std::unordered_map<Variant, Handle, HashBytes> functions_;
+  std::unordered_map<Variant, Handle, ByBytes, ByBytes> functions_;
 };
 
 // The arguments are those of `entry` in device_entry.h.
 void enqueue(Handle function, const Launch& launch, const Operands& operands, Handle stream, bool starts_early) {
-  std::array<const void*, FM_SLOT_COUNT> slots = {};
-  for (const Binding& binding : launch.bindings) {
-    if (binding.operand == Operand::none) continue;
-    slots[binding.slot] = static_cast<const char*>(operands[binding.operand].const_data_ptr()) + binding.byte_offset;
+  std::array<const void*, kMaxBuffers> buffers = {};
+  for (size_t nth = 0; nth < launch.bindings.size(); ++nth) {
+    const auto [operand, offset] = launch.bindings[nth];
+    if (operands.has(operand)) buffers[nth] = static_cast<const char*>(operands[operand].const_data_ptr()) + offset;
   }
   const Library& library = launch.variant.library;
-  for_each_piece(launch, kLargestGrid, [&](Grid size, std::string_view params) {
-    void* arguments[] = {const_cast<char*>(params.data()), slots.data()};
+  for_each_dispatch(launch, kLargestGrid, [&](Grid size, std::string_view params) {
+    void* arguments[] = {const_cast<char*>(params.data()), buffers.data()};
     const LaunchConfig config = {.grid = {unsigned(size.x), unsigned(size.y), unsigned(size.z)},
                                  .threads = {unsigned(library.threads), 1, 1},
                                  .shared_bytes = unsigned(library.threadgroup_bytes),
@@ -145,7 +145,7 @@ class CudaGpu final : public Gpu {
     const c10::DeviceGuard guard(device);
     Card& card = card_for(device);
     card.make_current();
-    c10::SmallVector<Handle, 2> functions;
+    c10::SmallVector<Handle, 4> functions;
     for (const Launch& launch : plan.launches) functions.push_back(card.function_for(launch.variant));
     Handle stream = nullptr;
     TORCH_CHECK(driver().current_stream(device.index(), &stream) == 0, "fm_attn: PyTorch gave no stream for ", device);

@@ -10,9 +10,9 @@ struct Entry<void(uint3, uint, uint, const Parameters&, Buffers*...)> {
   using Params = Parameters;
 
   template <auto Kernel, typename... Bound>
-  static METAL_FUNC void call(uint3 group, const Params& params, void* const* slots, Bound... bound) {
+  static METAL_FUNC void call(uint3 group, const Params& params, void* const* buffers, Bound... bound) {
     if constexpr (sizeof...(Bound) < sizeof...(Buffers)) {
-      call<Kernel>(group, params, slots, bound..., slots[1 + sizeof...(Bound)]);
+      call<Kernel>(group, params, buffers, bound..., buffers[sizeof...(Bound)]);
     } else {
       Kernel(group, threadIdx.x / kSimdWidth, threadIdx.x % kSimdWidth, params, static_cast<Buffers*>(bound)...);
     }
@@ -21,15 +21,15 @@ struct Entry<void(uint3, uint, uint, const Parameters&, Buffers*...)> {
 
 using KernelEntry = Entry<decltype(FM_KERNEL)>;
 
-struct Slots {
-  void* at[FM_SLOT_COUNT];
+struct BoundBuffers {
+  void* at[kMaxBuffers];
 };
 
 extern "C" __global__ void __maxnreg__(FM_REGISTERS)
-    entry(const __grid_constant__ KernelEntry::Params params, const Slots slots) {
+    entry(const __grid_constant__ KernelEntry::Params params, const BoundBuffers buffers) {
 #if __CUDA_ARCH__ >= 900
   // A launch may be started early, to hide its latency. It touches no tensor until the kernel before it has finished.
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
-  KernelEntry::call<FM_KERNEL>(blockIdx, params, slots.at);
+  KernelEntry::call<FM_KERNEL>(blockIdx, params, buffers.at);
 }

@@ -1,4 +1,4 @@
-// The tile verbs on NVIDIA's tensor cores. kernels/lowering_apple.h has the same verbs on simdgroup_matrix.
+// The tile verbs on NVIDIA's tensor cores. kernels/mma/lowering_apple.h has the same verbs on simdgroup_matrix.
 #pragma once
 
 static_assert(kRowBlocks % 2 == 0 && kKeyBlocks % 2 == 0, "an mma takes 16 rows, and an ldmatrix 16 keys");

@@ -11,7 +11,7 @@
 #define METAL_FUNC __forceinline__
 
 #define FM_UNROLL _Pragma("unroll")
-#define FM_FUNCTION_CONSTANT(name, index) constexpr int name = kFunctionConstants[(index) - FM_CONSTANT_FIRST]
+#define FM_FUNCTION_CONSTANT(name, index) constexpr int name = FM_VALUE_OF_##name;
 // Dynamic shared memory, because static is limited to 48 KiB.
 #define FM_THREADGROUP_STORAGE(Type, name)                  \
   extern __shared__ __align__(16) char threadgroup_bytes[]; \
@@ -139,4 +139,4 @@ METAL_FUNC void simdgroup_barrier(mem_flags) { __syncwarp(); }
 
 }  // namespace metal
 
-#include "device_simdgroup_matrix.h"
+#include "cuda/device_simdgroup_matrix.h"

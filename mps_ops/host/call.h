@@ -5,7 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "kernels/interface.h"
+#include "kernels/abi/interface.h"
 
 namespace fm {
 
@@ -19,21 +19,34 @@ const T* elements_of(const at::Tensor& tensor) {
 struct Length {
   int offset = 0;
   at::Tensor per_row;  // undefined, or int32 or int64 with one entry or B. A negative entry is invalid.
+
+  // These two are for a `per_row` on the CPU.
+  int64_t entry_of(int64_t batch) const {
+    if (!per_row.defined()) return 0;
+    const int64_t nth = per_row.numel() == 1 ? 0 : batch * per_row.stride(0);
+    return per_row.scalar_type() == at::kInt ? elements_of<int32_t>(per_row)[nth] : elements_of<int64_t>(per_row)[nth];
+  }
+
+  // Gives -1 for an invalid entry. A huge one stays huge, but leaves room to add a count of tokens.
+  int64_t of(int64_t batch) const {
+    return entry_of(batch) < 0 ? -1 : offset + min_of<int64_t>(entry_of(batch), INT64_MAX / 2);
+  }
 };
 
 // Splits that the caller chose and wants back unmerged.
 struct FixedSplits {
   int count;
   int length;
+  at::Tensor sums;  // contiguous float32 [B, H, splits], for each split's sum of exp(score - max)
 };
 
 // Sequences that lie end to end along the tokens of a call's one batch row. Per-row lengths and slopes then have an
-// entry for each sequence, and `kv_len`, if given, counts from the sequence's own first key.
+// entry for each sequence, and `len`, if given, counts from the sequence's own first key.
 struct PackedSequences {
   Length query_starts;  // one entry more than there are sequences
   Length key_starts;    // likewise; absent with pages, where each sequence's keys count from 0
-  int most_queries;     // a longer sequence is invalid
-  int most_keys;
+  int max_queries;      // a longer sequence is invalid
+  int max_keys;
   bool has_kv_len;
 
   int count() const { return int(query_starts.per_row.numel()) - 1; }
@@ -41,51 +54,60 @@ struct PackedSequences {
 
 // What makes a logit of q.k. The tensors are undefined when absent, and otherwise float32 or in q's dtype.
 struct Scoring {
-  float scale;
-  float softcap = 0;       // 0 for none
+  ScoreParams params;
+  int transform;           // see kernels/abi/interface.h
   at::Tensor mask = {};    // [B, H, T, S] with any strides; it may also be bool
   at::Tensor sinks = {};   // [H]
   at::Tensor slopes = {};  // [B, H]
 };
 
-// How the keys and values are stored, beyond dense rows in q's dtype. Each tensor may be undefined.
-struct Storage {
-  // int32 [batch rows or sequences, pages per row], with a last stride of 1. k and v are then pools, [pages, Hkv,
-  // page size, D], and key j of row b lies in slot j % page size of page block_table[b, j / page size]. S is the pages
-  // per row times the page size. On the CPU, the entries that the call needs have been checked.
-  at::Tensor block_table = {};
-  // uint8, shaped as k and v with an eighth of the columns. k and v are then int8, as in kernels/code_format.h. All
-  // four have a last stride of 1.
-  at::Tensor k_exponents = {};
-  at::Tensor v_exponents = {};
+// K or V in its number format. See kernels/abi/formats.h.
+struct Stored {
+  at::Tensor data;            // [B, Hkv, S, D], or a pool [pages, Hkv, page size, D]
+  at::Tensor exponents = {};  // for kInt8: uint8, with an eighth of the columns. Both then have a last stride of 1.
 
-  bool is_paged() const { return block_table.defined(); }
-  bool is_quantised() const { return k_exponents.defined(); }
-  int64_t slots_in(const at::Tensor& k) const { return k.size(2) * (is_paged() ? block_table.size(1) : 1); }
+  int format() const { return exponents.defined() ? kInt8 : kPlain; }
 };
 
-// See kernels/dropout.h.
+// Where key j of batch row b lies.
+enum class Storage {
+  dense,  // in slot j
+  ring,   // in slot j % S. Only the last S positions are held, and the length has no limit.
+  pages,  // in slot j % page size of page block_table[b, j / page size]
+};
+
+// A call's keys and values: their storage, their number formats, and the slots of each row that count.
+struct KVView {
+  Stored k;
+  Stored v;
+  Storage storage = Storage::dense;
+  // int32 [batch rows or sequences, pages per row], with a last stride of 1. On the CPU, the entries that the call
+  // needs have been checked.
+  at::Tensor block_table = {};
+  int slots = 0;  // of a row. Outside a ring, a longer `len` is invalid, and its batch row gives NaN.
+  Length start = {};
+  Length len = {};
+  std::optional<int64_t> expected_len = std::nullopt;  // of a `len` on the device; any value gives right results
+
+  bool is_paged() const { return storage == Storage::pages; }
+  bool is_ring() const { return storage == Storage::ring; }
+  Formats formats() const { return {k.format(), v.format()}; }
+};
+
+// See kernels/abi/dropout.h.
 struct Dropout {
-  at::Tensor seed = {};    // an int64 scalar; undefined for no dropout
-  uint32_t threshold = 0;  // see Lottery
-  float kept_share = 1;    // 1 - dropout_p, which the kept probabilities are divided by
-  int first_batch = 0;     // the number that batch row 0 has in the lottery, for a part of a larger call
+  at::Tensor seed = {};  // an int64 scalar; undefined for no dropout
+  DropoutParams params = {.threshold = 0, .first_batch = 0, .boost = 1};
 };
 
 struct AttentionCall {
   at::Tensor q;  // [B, H, T, D]
-  at::Tensor k;  // [B, Hkv, S, D]
-  at::Tensor v;  // [B, Hkv, S, Dv]
-  Length kv_len;
-  Length kv_start;
-  int key_limit;  // the largest valid kv_len, at most S. A batch row with invalid lengths gives NaN.
-  Reach reach;
+  KVView kv;
+  Window window;
   Scoring scoring;
   Dropout dropout = {};
-  Storage storage = {};
   int wanted_splits = 0;  // of the keys; 0 leaves it to the back end
   int later_tokens = 0;   // queries that follow q's own, for a part of a larger call
-  bool is_ring = false;   // position p lies in slot p % S, and kv_len has no limit
   std::optional<PackedSequences> packed = std::nullopt;
   std::optional<FixedSplits> fixed_splits = std::nullopt;
 };
@@ -93,15 +115,15 @@ struct AttentionCall {
 // Without fixed splits: `out` is [B, H, T, Dv] in q's dtype with any strides, and the statistics are each row's
 // largest scaled score and the log of its sum of exp(score - max). A row that sees no key gives zeros, -inf and -inf.
 //
-// With them, T is 1 and all three are contiguous float32: `out` is [B, H, splits, Dv], not normalised, and `row_sum`
-// is the sum itself. An empty split gives zeros, -inf and 0.
+// With them, T is 1, `out` is contiguous float32 [B, H, splits, Dv] and not normalized, and the sums go to FixedSplits.
+// An empty split gives zeros, -inf and 0.
 struct AttentionResults {
   at::Tensor out;
-  at::Tensor row_max;  // contiguous float32 [B, H, T] or [B, H, splits]; undefined when not wanted
-  at::Tensor row_sum;  // likewise
+  at::Tensor row_max = {};      // contiguous float32 [B, H, T] or [B, H, splits]; undefined when not wanted
+  at::Tensor row_log_sum = {};  // likewise
 };
 
-// The call is no ring, has dense storage and no fixed splits, and its head sizes are at most 256.
+// The call has dense, plain storage and no fixed splits, and its head sizes are at most kMaxGradientHeadSize.
 struct BackwardCall {
   AttentionCall forward;
   AttentionResults results;  // all three, as the forward call gave them
@@ -138,16 +160,20 @@ struct Rotary {
 
 // The tensors have any strides, and the new rows do not overlap the caches.
 struct AppendCall {
-  at::Tensor k_new;    // [B, Hkv, T, D]; T <= S in a ring
-  at::Tensor v_new;    // [B, Hkv, T, Dv]; undefined, with `v_cache`, for kSlotOfToken
-  at::Tensor k_cache;  // [B, Hkv, S, D], S >= 1
-  at::Tensor v_cache;  // [B, Hkv, S, Dv]
-  Length position;     // a batch row with an invalid position is dropped, except for kSlotOfToken
-  int placement;       // see kernels/interface.h
-  Storage storage = {};
-  Rotary rotary = {};      // of the keys
-  at::Tensor length = {};  // undefined, or an int32 scalar that gets `new_length`
-  int new_length = -1;
+  at::Tensor k_new;     // [B, Hkv, T, D]; T <= S in a ring
+  at::Tensor v_new;     // [B, Hkv, T, Dv]. Without it and the cache's values, token t is only rotated, into slot t.
+  KVView cache;         // token t goes to position len + t, and a batch row with an invalid `len` is dropped
+  Rotary rotary = {};   // of the keys
+  at::Tensor end = {};  // undefined, or an int32 scalar that gets the position after the new tokens
+
+  int placement() const { return !v_new.defined() ? kSlotOfToken : cache.is_ring() ? kSlotInRing : kSlotOfPosition; }
+};
+
+// A cache's step: it appends, sets `length` to `append.end`, and attends if there are queries.
+struct StepCall {
+  AppendCall append;
+  std::optional<AttentionCall> attend;
+  at::Tensor length;
 };
 
 }  // namespace fm

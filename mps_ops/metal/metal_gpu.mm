@@ -2,7 +2,7 @@
 #include <ATen/mps/MPSDevice.h>
 #include <ATen/mps/MPSStream.h>
 
-#include "host/gpu.h"
+#include "host/runtime/gpu.h"
 #include "metal/pipelines.h"
 
 namespace fm::metal {
@@ -17,7 +17,6 @@ constexpr Grid kLargestGrid = {1 << 21, INT32_MAX, INT32_MAX};
 struct BoundBuffer {
   id<MTLBuffer> buffer;
   NSUInteger offset;
-  NSUInteger slot;
 };
 
 // A launch with everything looked up. Encoding it makes no ATen call, which could re-enter the stream's serial queue
@@ -25,7 +24,7 @@ struct BoundBuffer {
 struct Dispatch {
   const Launch* launch;
   id<MTLComputePipelineState> pipeline;
-  c10::SmallVector<BoundBuffer, FM_SLOT_COUNT> buffers;
+  c10::SmallVector<BoundBuffer, kMaxBuffers> buffers;
 };
 
 // An MPS storage's pointer is its MTLBuffer, and not an address.
@@ -35,26 +34,25 @@ id<MTLBuffer> buffer_of(const at::Tensor& tensor) {
 }
 
 BoundBuffer look_up(const Binding& binding, const Launch& launch, const Operands& operands) {
-  // The encoder is shared and bindings persist, so an unused slot is bound too: to the start of the first buffer,
+  // The encoder is shared and bindings persist, so an unused index is bound too: to the start of the first buffer,
   // which is aligned for any type.
-  if (binding.operand == Operand::none) {
-    return {buffer_of(operands[launch.bindings.front().operand]), 0, NSUInteger(binding.slot)};
-  }
+  if (!operands.has(binding.operand)) return {buffer_of(operands[launch.bindings.front().operand]), 0};
   const at::Tensor& tensor = operands[binding.operand];
   const int64_t offset = tensor.storage_offset() * tensor.element_size() + binding.byte_offset;
-  return {buffer_of(tensor), NSUInteger(offset), NSUInteger(binding.slot)};
+  return {buffer_of(tensor), NSUInteger(offset)};
 }
 
 // The encoder is PyTorch's: it is fetched on the queue for each dispatch, never kept and never ended. It is serial, so
 // one dispatch sees the last one's writes.
 void encode(at::mps::MPSStream* stream, const Dispatch& dispatch) {
   const Launch& launch = *dispatch.launch;
-  for_each_piece(launch, kLargestGrid, [&](Grid size, std::string_view params) {
+  for_each_dispatch(launch, kLargestGrid, [&](Grid size, std::string_view params) {
     id<MTLComputeCommandEncoder> encoder = stream->commandEncoder();
     [encoder setComputePipelineState:dispatch.pipeline];
-    [encoder setBytes:params.data() length:params.size() atIndex:FM_SLOT_PARAMS];
+    [encoder setBytes:params.data() length:params.size() atIndex:0];
+    NSUInteger index = 1;
     for (const BoundBuffer& bound : dispatch.buffers)
-      [encoder setBuffer:bound.buffer offset:bound.offset atIndex:bound.slot];
+      [encoder setBuffer:bound.buffer offset:bound.offset atIndex:index++];
     [encoder dispatchThreadgroups:MTLSizeMake(size.x, size.y, size.z)
             threadsPerThreadgroup:MTLSizeMake(launch.variant.library.threads, 1, 1)];
     if (launch.command_buffer) stream->synchronize(at::mps::SyncType::COMMIT);  // starts the work, and does not wait
@@ -72,7 +70,7 @@ class MetalGpu final : public Gpu {
 
   void run(const Plan& plan, const Operands& operands, at::Device) override {
     at::mps::MPSStream* stream = at::mps::getCurrentMPSStream();  // per thread, so never cached
-    c10::SmallVector<Dispatch, 3> dispatches;
+    c10::SmallVector<Dispatch, 4> dispatches;
     for (const Launch& launch : plan.launches) {
       Dispatch dispatch{&launch, pipeline_for(stream->device(), launch.variant), {}};
       for (const Binding& binding : launch.bindings) dispatch.buffers.push_back(look_up(binding, launch, operands));

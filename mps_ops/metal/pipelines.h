@@ -3,7 +3,7 @@
 
 #import <Metal/Metal.h>
 
-#include "host/variant.h"
+#include "host/plan/variant.h"
 
 namespace fm::metal {
 

@@ -59,9 +59,9 @@ Built<id<MTLComputePipelineState>> build_pipeline(id<MTLDevice> device, id<MTLLi
   Built<id<MTLComputePipelineState>> built;
   @autoreleasepool {
     MTLFunctionConstantValues* constants = [[MTLFunctionConstantValues new] autorelease];
-    for (size_t nth = 0; nth < variant.constants.size(); ++nth) {
-      [constants setConstantValue:&variant.constants[nth] type:MTLDataTypeInt atIndex:FM_CONSTANT_FIRST + nth];
-    }
+    variant.constants.for_each([&](const char*, int index, const int& value) {
+      [constants setConstantValue:&value type:MTLDataTypeInt atIndex:index];
+    });
     NSString* name = [NSString stringWithUTF8String:name_of(variant.library.kernel)];
     NSError* error = nil;
     id<MTLFunction> function = [[library newFunctionWithName:name constantValues:constants error:&error] autorelease];
@@ -83,8 +83,8 @@ void check_fits(id<MTLComputePipelineState> pipeline, const Variant& variant) {
 
 struct Cache {
   std::mutex mutex;  // different streams encode in parallel
-  std::unordered_map<Library, id<MTLLibrary>, HashBytes> libraries;
-  std::unordered_map<Variant, id<MTLComputePipelineState>, HashBytes> pipelines;
+  std::unordered_map<Library, id<MTLLibrary>, ByBytes, ByBytes> libraries;
+  std::unordered_map<Variant, id<MTLComputePipelineState>, ByBytes, ByBytes> pipelines;
 };
 
 template <typename Map, typename Key, typename Build>

@@ -9,7 +9,7 @@ from . import macho
 from .locations import APPLE_HEADERS, CHECKOUT, torch_folder
 
 # Importing the package would build and load the extension for this machine.
-product = SimpleNamespace(**runpy.run_path(str(CHECKOUT / "torch_fm_attn" / "_build.py")))
+product = SimpleNamespace(**runpy.run_path(str(CHECKOUT / "torch_fm_attn" / "_extension" / "build.py")))
 
 
 def link(directory, files, clang, release, sysroot, *, apple_headers=APPLE_HEADERS, optimise=False):

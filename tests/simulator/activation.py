@@ -64,4 +64,4 @@ def _load_metal_back_end(native: ModuleType) -> None:
 
 
 _BEFORE_IMPORT = {"torch._C": _load_stand_in}
-_AFTER_IMPORT = {"torch": _complete_torch, "torch_fm_attn._native": _load_metal_back_end}
+_AFTER_IMPORT = {"torch": _complete_torch, "torch_fm_attn._extension": _load_metal_back_end}

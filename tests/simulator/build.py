@@ -17,6 +17,7 @@ _STAND_IN_FOLDERS = ("runner", "frameworks", "device")
 _HEADER_FOLDERS = (SIMULATOR / "apple_headers", SIMULATOR / "system_headers")
 _QUOTED_INCLUDE = re.compile(r'^\s*#\s*(?:include|import)\s+"([^"]+)"', re.MULTILINE)
 _CPU_FEATURES = {"avx2", "bmi2", "f16c", "fma"}  # of x86-64-v3, for which kernels are compiled
+_HOT = ("-O3", "-flto", "-fvisibility=hidden")  # the check of one access passes through three files
 
 
 @functools.cache
@@ -88,7 +89,7 @@ def _object(source: Path, include_root: Path) -> Path:
     torch, torch_version = _torch()
     flags = [
         *("-std=c++20", "-Wall", "-Wextra", "-Werror", "-fPIC", "-fblocks", f"-I{include_root}"),
-        "-O2" if source.is_relative_to(SIMULATOR / "runner") else "-O0",  # elsewhere compile time matters more
+        *(_HOT if source.is_relative_to(SIMULATOR / "runner") else ["-O0"]),  # elsewhere compile time matters more
         *(f"-isystem{folder}" for folder in (*_HEADER_FOLDERS, torch / "include")),
         f"-idirafter{_objc_runtime() / 'include'}",
     ]

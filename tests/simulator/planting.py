@@ -32,7 +32,7 @@ def filter_kernel_sources(change: Callable[[str], str]) -> None:
 
 def patch_kernels(file: str, line: int, old: str, new: str) -> None:
     """Replaces `old` on that line of a file of kernels/, in every library that includes the file."""
-    original = (EXTENSION / "kernels" / file).read_text().splitlines()[line - 1]
+    original = next(EXTENSION.glob(f"kernels/*/{file}")).read_text().splitlines()[line - 1]
     patched = replace_once(original, old, new)
 
     def change(source: str) -> str:
@@ -49,10 +49,10 @@ def patch_kernels(file: str, line: int, old: str, new: str) -> None:
 
 def patch_back_end(file: str, old: str, new: str) -> None:
     """Loads the Metal back end again, with `old` replaced in one file of metal/. It takes the first one's place."""
-    from torch_fm_attn import _native
+    from torch_fm_attn._extension import library_path
 
     others = [path for path in EXTENSION.glob("metal/*.mm") if path.name != file]
     with tempfile.TemporaryDirectory() as folder:
         patched = Path(folder) / file
         patched.write_text(replace_once((EXTENSION / "metal" / file).read_text(), old, new))
-        ctypes.CDLL(str(build.client([patched, *others], EXTENSION, [_native.library_path])))
+        ctypes.CDLL(str(build.client([patched, *others], EXTENSION, [library_path])))

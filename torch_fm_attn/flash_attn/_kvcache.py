@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import as_stored, int_or_tensor, integer, optional_tensor, require_rank, require_tensors
-from .._attention import op_arguments, run_attention
-from .._inference_only import depending_on, detached
-from .._paged import append_kv
+from .._dispatch.arguments import as_stored, int_or_tensor, integer, optional_tensor, require_rank, require_tensors
+from .._dispatch.call import attend, op_arguments
+from .._dispatch.inference_only import depending_on, detached
+from .._dispatch.kv_view import KVView
+from .._dispatch.options import Options
+from .._functional.append import append_kv
 from ._translate import heads_first, scoring_options, switch, tokens_first
 
 # What the ops' messages call the arguments.
-_CALLERS_NAMES = {"position": "cache_seqlens", "kv_start": "cache_leftpad", "k_new": "k", "v_new": "v"}
+_CALLERS_NAMES = {"position": "cache_seqlens", "kv_start": "cache_leftpad"}
 
 
 def flash_attn_with_kvcache(
@@ -50,12 +52,10 @@ def flash_attn_with_kvcache(
         return_softmax_lse: Also return float32 [B, H, T], which is +inf for a query that sees no key.
     """
     _check_combination(k, v, rotary_cos, rotary_sin, cache_seqlens)
-    wants_lse, interleaved = (
-        switch("return_softmax_lse", return_softmax_lse),
-        switch("rotary_interleaved", rotary_interleaved),
-    )
-    options = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options |= {"kv_start": cache_leftpad, "num_splits": integer("num_splits", num_splits)}
+    wants_lse = switch("return_softmax_lse", return_softmax_lse)
+    interleaved = switch("rotary_interleaved", rotary_interleaved)
+    scoring = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = Options(**scoring, kv_start=cache_leftpad, num_splits=integer("num_splits", num_splits))
     given = (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin)
     q, k_cache, v_cache, k, v, rotary_cos, rotary_sin = detached(given)
     q, k_cache, v_cache = heads_first("q", q), heads_first("k_cache", k_cache), heads_first("v_cache", v_cache)
@@ -68,16 +68,16 @@ def flash_attn_with_kvcache(
 
     try:
         if rotary_cos is not None:
-            advances = options["causal"] or options["window_size"] is not None
+            advances = options.causal or options.window_size is not None
             q = torch.ops.fm_attn.rotate.default(q, rotary_cos, rotary_sin, *start, interleaved, advances)
         kv_len = used if new is None else _grown(used, new[0].shape[2])
-        arguments = op_arguments(q, k_cache, v_cache, kv_len=kv_len, block_table=table, **options)
+        kv = KVView(k_cache, v_cache, kv_len, table)
         if new is not None:
             if not torch.compiler.is_compiling():  # tracing the attention checks it too
-                torch.ops.fm_attn_internal.check_attention.default(*arguments)
+                torch.ops.fm_attn_internal.check_attention.default(q, k_cache, v_cache, **op_arguments(q, kv, options))
             rotary = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin, "rotary_interleaved": interleaved}
             append_kv(k_cache, v_cache, *new, used, block_table=table, **rotary)
-        result = depending_on(run_attention(arguments, wants_lse), *given)
+        result = depending_on(attend(q, kv, options, wants_lse), *given)
     except (TypeError, ValueError) as error:
         names = _CALLERS_NAMES | {"kv_len": "cache_seqlens" if new is None else "cache_seqlens, after the append,"}
         names |= {} if cache_batch_idx is None else {"block_table": "cache_batch_idx"}

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._arguments import flag, number, optional_number, require_rank, require_tensors, window_sides
+from .._dispatch.arguments import flag, number, optional_number, require_rank, require_tensors, window_sides
 
 
 def heads_first(name: str, rows: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ def scoring_options(
     softmax_scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float, alibi_slopes: Tensor | None
 ) -> dict[str, Any]:
     """`attention`'s options. Any negative side of a window is open, and a softcap that is not positive is off."""
-    left, right = window_sides(window_size, "the pair (left, right)")
+    left, right = window_sides("window_size", window_size, "the pair (left, right)")
     return {
         "scale": optional_number("softmax_scale", softmax_scale),
         "causal": switch("causal", causal),

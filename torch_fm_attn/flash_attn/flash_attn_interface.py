@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from .._arguments import require_rank, require_tensors
-from .._attention import attention
-from .._varlen import varlen_attention
+from .._dispatch.arguments import require_rank, require_tensors
+from .._functional.attention import attention, varlen_attention
 from ._kvcache import flash_attn_with_kvcache as flash_attn_with_kvcache
 from ._translate import heads_first, scoring_options, switch, tokens_first
 

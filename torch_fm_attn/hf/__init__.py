@@ -5,10 +5,11 @@ from typing import TypeVar
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from .._compat.hf import on_choosing_attention
 from ._attend import attend
 from ._cache import Cache
 from ._masks import describe_mask
-from ._support import NAME, check_models_as_they_load, require_supported
+from ._support import NAME, require_supported
 
 __all__ = ["Cache", "enable"]
 
@@ -31,4 +32,5 @@ def enable(model: Model) -> Model:
 # With no mask function of the same name, transformers would silently pass no mask at all.
 AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, describe_mask)
-check_models_as_they_load()
+# transformers itself accepts any registered name for any model.
+on_choosing_attention(lambda model, name: require_supported(model) if name == NAME else None)

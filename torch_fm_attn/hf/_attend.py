@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._arguments import dropout_arguments, operands
-from .._attention import op_arguments, run_attention
-from .._drop_in import top_left_causal
-from ._codes import Codes, attend_codes, query_for
+from .._dispatch import call
+from .._dispatch.arguments import operands
+from .._dispatch.kv_view import KVView
+from .._dispatch.options import Options
+from .._sdpa.drop_in import top_left_causal
 from ._masks import OUT_OF_ORDER, Mask
 from ._packing import Packing
+from ._quantized import Quantized, attend_quantized, query_for
 from ._support import NAME
 
 # Models hand these on to their attention. What the first line describes is already in the mask, the second line
@@ -31,7 +33,7 @@ def _name_of(module: nn.Module) -> str:
 
 
 def _mask_options(
-    module: nn.Module, mask: Mask | Tensor | None, causal: bool | None, q: Tensor, k: Tensor | Codes
+    module: nn.Module, mask: Mask | Tensor | None, causal: bool | None, q: Tensor, k: Tensor | Quantized
 ) -> dict[str, Any]:
     if isinstance(mask, Mask):
         if mask.keys is not None and mask.keys != k.shape[2]:
@@ -58,7 +60,7 @@ def _with_bias(mask: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> 
 
 
 def _packing(
-    module: nn.Module, mask: Mask | Tensor | None, q: Tensor, k: Tensor | Codes, keywords: dict[str, Any]
+    module: nn.Module, mask: Mask | Tensor | None, q: Tensor, k: Tensor | Quantized, keywords: dict[str, Any]
 ) -> Packing | None:
     if keywords.get("cu_seq_lens_q") is None:
         return mask.packing if isinstance(mask, Mask) else None
@@ -77,7 +79,7 @@ def _within(mask: Tensor | None, shown: Tensor) -> Tensor:
 def attend(
     module: nn.Module,
     query: Tensor,
-    key: Any,  # a tensor, or the Codes of a quantised cache
+    key: Any,  # a tensor, or the Quantized of a quantized cache
     value: Any,
     attention_mask: Mask | Tensor | None,
     scaling: float | None = None,
@@ -93,22 +95,20 @@ def attend(
             shown = "" if isinstance(given, Tensor) else f"={given!r}"
             raise ValueError(f"{_name_of(module)} passes {name}{shown} to its attention, which {NAME} does not support")
 
-    is_quantised = type(key) is Codes
-    q, k, v = (query_for(key, query), key, value) if is_quantised else operands(query, key, value)
-    options = _mask_options(module, attention_mask, is_causal, query, key)
+    is_quantized = type(key) is Quantized
+    q, k, v = (query_for(key, query), key, value) if is_quantized else operands(query, key, value)
+    options = dict(_mask_options(module, attention_mask, is_causal, query, key))
+    options |= {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout_p": dropout or 0}
+    lengths = {"kv_len": options.pop("kv_len", None), "ring": options.pop("ring", False)}
     packing = _packing(module, attention_mask, query, key, keywords)
     if packing is not None:
-        if position_bias is None and "mask" not in options and "kv_start" not in options and not is_quantised:
-            reach = {name: options[name] for name in ("causal", "window_size") if name in options}
-            out = packing.attend(q, k, v, scale=scaling, softcap=softcap, sinks=s_aux, dropout_p=dropout, **reach)
-            return packing.vouched_for(out), None
-        options = options | {"mask": _within(options.get("mask"), packing.as_mask(q.shape[0], q.shape[2]))}
-    if position_bias is not None or "mask" in options:
-        options = options | {"mask": _with_bias(options.get("mask"), position_bias, q.dtype)}
-    lottery = dropout_arguments(dropout, q) if dropout else ()
-    if is_quantised:
-        out = attend_codes(q, key, value, scaling, softcap=softcap, sinks=s_aux, dropout=lottery, **options)
+        if position_bias is None and "mask" not in options and "kv_start" not in options and not is_quantized:
+            return packing.vouched_for(packing.attend(q, k, v, **options)), None
+        options["mask"] = _within(options.get("mask"), packing.as_mask(q.shape[0], q.shape[2]))
+    options["mask"] = _with_bias(options.get("mask"), position_bias, q.dtype)
+    if is_quantized:
+        options["scale"] = key.shape[3] ** -0.5 if scaling is None else scaling  # not the padded size's
+        out = attend_quantized(q, key, value, Options(**options), **lengths)
     else:
-        arguments = op_arguments(q, k, v, scale=scaling, softcap=softcap, sinks=s_aux, dropout=lottery, **options)
-        out = run_attention(arguments)
+        out = call.attend(q, KVView(k, v, **lengths), Options(**options))
     return (out if packing is None else packing.vouched_for(out)).transpose(1, 2).contiguous(), None

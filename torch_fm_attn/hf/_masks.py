@@ -1,6 +1,5 @@
 """Turns transformers' mask functions into `attention`'s options. Lengths stand in for a tensor wherever they can."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -10,19 +9,18 @@ from transformers.masking_utils import (
     causal_mask_function,
     prepare_padding_mask,
     sdpa_mask,
-    sliding_window_causal_mask_function,
 )
 
+from .._compat.hf import is_sliding, may_be_sliding, packing_in
 from ._opaque import Opaque
 from ._packing import Packing
 from ._support import NAME
 
 OUT_OF_ORDER = "fm_attn_out_of_order"  # an attribute that marks a ring's keys, which only a Mask describes
-_SLIDING: Any = sliding_window_causal_mask_function(1)
 
 
 class Mask(Opaque):
-    """Travels in place of a mask tensor."""
+    """Travels in place of a mask tensor. Its `options` are fields of `Options`, and `kv_len` and `ring` of `KVView`."""
 
     offence = f"works on its attention mask itself, so it cannot use {NAME}"
     ndim = 4  # transformers takes anything of this rank as a finished mask
@@ -36,38 +34,35 @@ class Mask(Opaque):
         self.packing = packing
 
 
-def _is_plain_sliding(mask_function: Any, ring: bool, others: dict[str, Any]) -> bool:
-    """It is a closure, and only its parts tell it from one with chunks, packing or image blocks."""
-    if mask_function.__code__ is not _SLIDING.__code__:
-        return False
-    if torch.compiler.is_dynamo_compiling():
-        # Dynamo cannot look into a closure. A ring rules out chunks and packing, and `others` shows the rest.
-        return ring and not others.get("use_vmap") and "allow_is_bidirectional_skip" not in others
-    parts, known_parts = mask_function.__closure__[0].cell_contents, _SLIDING.__closure__[0].cell_contents
-    return len(parts) == 2 and parts[0].__code__ is known_parts[0].__code__ and parts[1] is causal_mask_function
+class RingSlots(Opaque):
+    """A ring's `kv_offset`. Its keys lie in no order, so there is no number by which a mask could be shifted."""
+
+    offence = "has a mask that the rings of hf.Cache cannot take: use a stock cache"
+
+    def __init__(self, model_type: str, window: int) -> None:
+        self.model_type, self.window = model_type, window
 
 
-def _captured_by(mask_function: Any, maker: str) -> dict[str, Any]:
-    """A closure's variables, if the function of that name made it."""
-    is_its = getattr(mask_function, "__qualname__", "").startswith(f"{maker}.<locals>.")
-    return dict(inspect.getclosurevars(mask_function).nonlocals) if is_its else {}
+def _is_plain_sliding(mask_function: Any, is_ring: bool, others: dict[str, Any]) -> bool:
+    if not torch.compiler.is_dynamo_compiling():
+        return is_sliding(mask_function)
+    # A ring rules out chunks and packing, and `others` shows the rest.
+    has_more = others.get("use_vmap") or "allow_is_bidirectional_skip" in others
+    return may_be_sliding(mask_function) and is_ring and not has_more
 
 
 def _packed_mask(model_type: str, mask_function: Any, keys: int, others: dict[str, Any]) -> Mask | None:
     """For a causal or sliding mask that `position_ids` cut into sequences. Any other gives None."""
-    if torch.compiler.is_compiling():  # the number of sequences depends on the data
+    # In a graph, the number of sequences would depend on the data.
+    if torch.compiler.is_compiling() or (packing := packing_in(mask_function)) is None:
         return None
-    parts = _captured_by(mask_function, "and_masks").get("mask_functions", ())
-    labels = _captured_by(parts[1], "packed_sequence_mask_function") if len(parts) == 2 else {}
-    if not labels:
-        return None
-    within = _captured_by(parts[0], "remap_positions_for_packed_sequence").get("mask_function", parts[0])
+    labels, within = packing
     options: dict[str, Any] = {"causal": True}
     if within is not causal_mask_function:
-        if not _is_plain_sliding(within, False, others):
+        if not is_sliding(within):
             return None
         options["window_size"] = (others["local_size"] - 1, 0)
-    return Mask(model_type, options, keys, Packing.of_labels(labels["packed_sequence_mask"]))
+    return Mask(model_type, options, keys, Packing.of_labels(labels))
 
 
 def _key_mask(padding: Tensor, kv_length: int, kv_offset: int) -> Tensor:
@@ -101,11 +96,13 @@ def _causal_mask(
     tokens: int | Tensor,
     queries: int,
     keys: int,
-    kv_offset: int,
+    kv_offset: int | RingSlots,
     window: int | None,
 ) -> Mask:
-    ring = kv_offset < 0
-    origin, window = (0, min(window or keys, -kv_offset)) if ring else (kv_offset, window)
+    if isinstance(kv_offset, RingSlots):
+        ring, origin, window = True, 0, min(window or keys, kv_offset.window)
+    else:
+        ring, origin = False, kv_offset
     options: dict[str, Any] = {"causal": True, "kv_len": tokens - origin}
     if window:
         options |= {"window_size": (window - 1, 0), "ring": ring}
@@ -126,25 +123,22 @@ def describe_mask(
     q_length: int,
     kv_length: int,
     q_offset: int | Tensor = 0,
-    kv_offset: int = 0,
+    kv_offset: int | RingSlots = 0,
     mask_function: Any = causal_mask_function,
     attention_mask: Tensor | Mask | None = None,
     config: Any,
     **others: Any,
 ) -> Mask | None:
-    """A negative `kv_offset` is how a layer of `Cache` says that its keys lie in a ring with that window."""
     if isinstance(attention_mask, Mask):
         return attention_mask  # generate() builds the mask, and the model feeds it back in
-    model_type, ring = config.model_type, kv_offset < 0
+    model_type, ring = config.model_type, isinstance(kv_offset, RingSlots)
     if mask_function is causal_mask_function or _is_plain_sliding(mask_function, ring, others):
         tokens = q_offset + q_length  # a new tensor: a static cache's own advances before attention runs
         window = None if mask_function is causal_mask_function else others["local_size"]
         return _causal_mask(model_type, attention_mask, tokens, q_length, kv_length, kv_offset, window)
 
-    if ring:
-        raise ValueError(
-            f"model type {model_type!r} has a mask that the rings of hf.Cache cannot take: use a stock cache"
-        )
+    if isinstance(kv_offset, RingSlots):
+        raise ValueError(f"model type {model_type!r} {kv_offset.offence}")
     if mask_function is bidirectional_mask_function:
         if attention_mask is not None:
             return Mask(model_type, {"mask": _key_mask(attention_mask, kv_length, kv_offset)})

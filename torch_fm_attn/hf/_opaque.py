@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn
 
-import torch
+from .._compat.pytorch import leaves_of
 
 
 class Touched(AttributeError, ValueError):
@@ -12,8 +12,10 @@ class Touched(AttributeError, ValueError):
 class Opaque:
     """A model that computes with it is refused, as it could misread one."""
 
-    model_type: str
     offence: str  # what such a model does, and what it therefore cannot use
+
+    def __init__(self, model_type: str) -> None:
+        self.model_type = model_type
 
     def _refuse(self, *operands: object) -> NoReturn:
         raise Touched(f"model type {self.model_type!r} {self.offence}")
@@ -28,5 +30,5 @@ class Opaque:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> NoReturn:
-        operands = torch.utils._pytree.tree_leaves((arguments, keywords))
+        operands = leaves_of((arguments, keywords))
         next(operand for operand in operands if isinstance(operand, cls))._refuse()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._varlen import varlen_attention
+from .._functional.attention import varlen_attention
 
 
 class Packing(NamedTuple):

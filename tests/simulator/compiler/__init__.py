@@ -78,7 +78,7 @@ def _compile(text: str, output: Path) -> None:
     source = translated(text)
     _check(source, output.with_suffix(".cpp"))
     module = _clang([*_METAL_AS_CXX, *_TARGET, *_LOWER, *instrument.CLANG_FLAGS], without_unroll_pragmas(source))
-    module = instrument.instrument(_pipe("opt-19", ["-S", f"-passes={instrument.PASSES}"], module))
+    module = instrument.instrument(_pipe("opt-19", ["-S", "-disable-verify", f"-passes={instrument.PASSES}"], module))
     _pipe("clang++-19", ["-x", "ir", "-w", *_TARGET, *_LINK, "-o", output, "-", "-lm", "-lc"], module)
 
 

@@ -1,8 +1,9 @@
 """Reads the kernel's signature, and writes the code through which the runner calls it."""
 
+import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .source import Source
 
@@ -26,7 +27,7 @@ POSITION_ATTRIBUTES = (
 
 _KERNEL = r"(?P<attributes>(?:\[\[[^;{}]*?\]\]\s*|\bkernel\s+)+)void\s+(?P<name>\w+)\s*\("
 _PARAMETER = re.compile(
-    r"\s*(?P<type>.*?)\s*\b(?P<name>\w+)\s*\[\[\s*(?P<attribute>\w+)\s*(?:\((?P<index>.*)\))?\s*\]\]\s*", re.DOTALL
+    r"(?P<type>.*?)\s*\b(?P<name>\w+)\s*(?:\[\[\s*(?P<attribute>\w+)\s*(?:\((?P<index>.*)\))?\s*\]\])?", re.DOTALL
 )
 
 
@@ -66,6 +67,7 @@ def find_kernels(source: Source) -> Iterator[KernelDefinition]:
 def entry_point(source: Source, kernel: KernelDefinition) -> str:
     """C++ that exports the kernel as a `simulator::Kernel`. It belongs right after the kernel, in its namespace."""
     parameters = [_parse_parameter(source, span) for span in _split_parameters(source, kernel.parameters)]
+    parameters = _with_buffers_numbered(source, kernel, parameters)
     buffers = [parameter for parameter in parameters if parameter.attribute == "buffer"]
 
     checks = [
@@ -103,6 +105,17 @@ def entry_point(source: Source, kernel: KernelDefinition) -> str:
     )
 
 
+def _with_buffers_numbered(source: Source, kernel: KernelDefinition, parameters: list[Parameter]) -> list[Parameter]:
+    """Metal gives a buffer that has no index the first free one."""
+    if len({parameter.index is None for parameter in parameters if parameter.attribute == "buffer"}) > 1:
+        raise source.error(kernel.parameters.start, "the simulator needs an index on every buffer or on none")
+    indices = map(str, itertools.count())
+    return [
+        replace(parameter, index=parameter.index or next(indices)) if parameter.attribute == "buffer" else parameter
+        for parameter in parameters
+    ]
+
+
 def _words(text: str) -> set[str]:
     return set(re.findall(r"\w+", text))
 
@@ -130,8 +143,8 @@ def _parse_parameter(source: Source, span: range) -> Parameter:
     start = next(source.find(r"\S", span.start)).start()
     match = _PARAMETER.fullmatch(" ".join(source.code[span.start : span.stop].split()))
     if not match or (match["attribute"] == "buffer") != bool(match["index"]):
-        raise source.error(start, "the simulator needs a name and one attribute, such as [[buffer(0)]], on a parameter")
-    parameter = Parameter(**match.groupdict())
+        raise source.error(start, "the simulator needs a name, and at most one attribute, on a parameter")
+    parameter = Parameter(**match.groupdict() | {"attribute": match["attribute"] or "buffer"})
     if parameter.attribute == "buffer":
         if not _words(parameter.type) & {"device", "constant"} or not re.search(r"[*&]", parameter.type):
             raise source.error(start, "a buffer argument must be a device or constant pointer or reference")

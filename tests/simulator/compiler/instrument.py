@@ -15,9 +15,11 @@ CLANG_FLAGS = [
     "-fsanitize=array-bounds,signed-integer-overflow,integer-divide-by-zero,shift-exponent",
     *("-fsanitize-minimal-runtime", "-fno-sanitize-recover=all", "-fstrict-flex-arrays=3"),
     *("-gline-tables-only", "-fdebug-compilation-dir=/", "-Xclang", "-disable-llvm-passes"),
+    *("-Xclang", "-disable-lifetime-markers"),  # no check reads them
 ]
 # Bounds come before SROA, which silently drops an access at a constant offset outside its variable.
-PASSES = "always-inline,function(mem2reg,bounds-checking,sroa)"
+# The first mem2reg only leaves less to inline.
+PASSES = "function(mem2reg),always-inline,function(mem2reg,bounds-checking,sroa)"
 
 _OUT_OF_BOUNDS = ("out of bounds", "indexes outside an array, a vector or a variable")
 _OVERFLOW = ("undefined arithmetic", "overflows a signed integer")
@@ -34,6 +36,7 @@ _POINTER = rf"(?:{_NAME}|null|undef|poison|(?:getelementptr|inttoptr) [a-z ]*\((
 _TYPE = rf"(?:<.*?>|\{{.*?\}}|\[.*?\]+|{_NAME}|\w+)"
 _FUNCTION = re.compile(rf"^(define [^@]*({_NAME}).*\n)((?:.*\n)*?)(?=^\}})", re.MULTILINE)
 _DEFINITION = re.compile(rf"^  ({_NAME}) = (.*)", re.MULTILINE)
+_CHECKED_LINE = re.compile(rf"^  (?:{_NAME} = )?(?P<instruction>(?:load|store|call void|[su]rem) .*)", re.MULTILINE)
 _LOAD_OR_STORE = re.compile(
     rf"(?P<verb>load|store) (?:volatile )?(?P<type>{_TYPE}).*?, ptr (?P<pointer>{_POINTER}), align (?P<align>\d+)"
 )
@@ -99,10 +102,7 @@ class _Function:
         self._definitions = dict(_DEFINITION.findall(body))
 
     def text(self) -> str:
-        return "".join(
-            f"{''.join(self._checks(re.sub(rf'^ *(?:{_NAME} = )?', '', line)))}{line}\n"
-            for line in self._body.splitlines()
-        )
+        return _CHECKED_LINE.sub(lambda line: "".join(self._checks(line["instruction"])) + line[0], self._body)
 
     def _checks(self, instruction: str) -> Iterator[str]:
         if instruction.startswith(("load ", "store ")):

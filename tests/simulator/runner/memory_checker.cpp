@@ -38,6 +38,11 @@ void MemoryChecker::start_dispatch(const Launch& launch) {
   }
 }
 
+void MemoryChecker::start_threadgroup() {
+  threadgroup_history.start_threadgroup();
+  keys_fetched_.clear();
+}
+
 void MemoryChecker::check(const Access& access, Extent threadgroup, AddressRange stack) {
   const Region* region = region_of(access);
   if (!region) {
@@ -50,14 +55,20 @@ void MemoryChecker::check(const Access& access, Extent threadgroup, AddressRange
     fault("misaligned access", whereabouts(), access, ", in ", region ? describe(region->argument) : "a variable",
           ", at an address that is no multiple of ", access.alignment);
   }
-  if (region && region->holds_keys && keys_fetched.insert(access.address).second) {
-    simulator_work.key_bytes += access.bytes;
+  if (region && region->holds_keys) {
+    count_keys(access);
   }
   if (region && !region->argument) {
     threadgroup_history.record(access);
   } else if (region && region->may_change) {
     device_history_.record(access, threadgroup);
   }
+}
+
+void MemoryChecker::count_keys(const Access& access) {
+  auto fetched = keys_fetched_[access.address / kPageBytes][access.address % kPageBytes];
+  simulator_work.key_bytes += fetched ? 0 : access.bytes;
+  fetched = true;
 }
 
 const MemoryChecker::Region* MemoryChecker::region_of(const Access& access) const {

@@ -1,6 +1,7 @@
 #pragma once
 
-#include <unordered_set>
+#include <bitset>
+#include <unordered_map>
 #include <vector>
 
 #include "runner/device_history.h"
@@ -13,10 +14,10 @@ namespace simulator {
 class MemoryChecker {
  public:
   void start_dispatch(const Launch& launch);
+  void start_threadgroup();
   void check(const Access& access, Extent threadgroup, AddressRange stack);
 
   ThreadgroupHistory threadgroup_history;
-  std::unordered_set<std::uintptr_t> keys_fetched;  // by the running threadgroup
 
  private:
   struct Region {
@@ -26,6 +27,9 @@ class MemoryChecker {
     bool may_change = false;  // through this argument, or through another that overlaps it
   };
 
+  static constexpr std::size_t kPageBytes = 4096;
+
+  void count_keys(const Access& access);
   const Region* region_of(const Access& access) const;
   [[noreturn]] void report_stray(const Access& access) const;
 
@@ -33,6 +37,7 @@ class MemoryChecker {
   AddressRange threadgroup_memory_;
   AddressRange library_;
   DeviceHistory device_history_;
+  std::unordered_map<std::uintptr_t, std::bitset<kPageBytes>> keys_fetched_;  // by the running threadgroup, in pages
 };
 
 }  // namespace simulator

@@ -186,7 +186,7 @@ ThreadState initial_state(const Launch& launch, Extent group, unsigned index) {
 
 void run_threadgroup(const Launch& launch, Extent group, std::span<Thread> threads) {
   ThreadgroupHistory& history = schedule.memory.threadgroup_history;
-  history.start_threadgroup();
+  schedule.memory.start_threadgroup();
   schedule.threadgroup = group;
   for (unsigned index = 0; index < threads.size(); ++index) {
     threads[index].fiber = make_fiber(index, thread_body);
@@ -208,7 +208,6 @@ void run_threadgroup(const Launch& launch, Extent group, std::span<Thread> threa
     simulator_work.barriers += threads.front().stop == Stop::kThreadgroup;
   } while (threads.front().stop != Stop::kFinished);
   history.finish_threadgroup();
-  schedule.memory.keys_fetched.clear();
 }
 
 // On a fiber, since the initialisers are checked like the rest of the kernel.

@@ -25,7 +25,7 @@ struct Work {
   std::int64_t key_bytes;
   std::int64_t barriers;
 };
-extern "C" Work simulator_work;
+extern "C" [[gnu::visibility("default")]] Work simulator_work;
 
 // Runs every threadgroup of the launch to its end, one after another. Calls must not overlap.
 void run(const Launch& launch);

@@ -1,0 +1,41 @@
+"""Workloads whose keys and values lie in pages or in a ring."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_fm_attn import KVView
+from torch_fm_attn._tuner.workload import Inputs, Workload
+
+_PAGE_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Paged(Workload):
+    """The pages lie in random order."""
+
+    storage: str = "paged"
+
+    def stored(self, inputs: Inputs) -> Inputs:
+        q, k, v = inputs
+        order = torch.randperm(self.batch * self.keys // _PAGE_SIZE, device=q.device)
+        pools = (rows.unflatten(2, (-1, _PAGE_SIZE)).transpose(1, 2).flatten(0, 1)[order] for rows in (k, v))
+        return q, *(pool.contiguous() for pool in pools), order.argsort().int().view(self.batch, -1)
+
+    def view(self, k: Tensor, v: Tensor, *block_table: Tensor) -> KVView:
+        return KVView(k, v, self.keys, block_table[0])
+
+
+@dataclass(frozen=True)
+class Ring(Workload):
+    """It has wrapped a third of the way."""
+
+    storage: str = "ring"
+
+    def stored(self, inputs: Inputs) -> Inputs:
+        q, k, v = inputs
+        return q, k.roll(self.keys // 3, 2), v.roll(self.keys // 3, 2)
+
+    def view(self, k: Tensor, v: Tensor, *others: Tensor) -> KVView:
+        return KVView(k, v, self.keys * 4 // 3, ring=True)

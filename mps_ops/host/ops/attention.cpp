@@ -1,0 +1,69 @@
+// Batched attention.
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+
+#include "host/ops/ops.h"
+
+namespace fm {
+
+// With check_kv_len off, a kv_len_tensor out of range gives NaN on the CPU too, as it always does on a GPU.
+AttentionCall read_attention(Arguments& arguments) {
+  const auto q = arguments.take<at::Tensor>(), k = arguments.take<at::Tensor>(), v = arguments.take<at::Tensor>();
+  const Options options = read_options(arguments, kAttention);
+  check_rank({"q", q}, 4, "[B, H, T, D]");
+  check_rank({"k", k}, 4, "[B, Hkv, S, D]");
+  check_rank({"v", v}, 4, "[B, Hkv, S, Dv]");
+  const int64_t batch = q.size(0);
+  KVView kv = checked_kv({"q", q}, {{"k", k}, options.k_exponents}, {{"v", v}, options.v_exponents}, options.ring,
+                         options.block_table, batch);
+  if (!options.block_table) check_same_size({"k", k}, {"q", q}, 0, "batch size");
+  check_attention_inputs({"q", q}, {"k", k}, {"v", v});
+  TORCH_CHECK_VALUE(!options.block_table || options.kv_len || options.kv_len_tensor,
+                    "block_table is given, so kv_len must be too");
+  TORCH_CHECK_VALUE(!(options.ring && (options.mask || options.dropout_p > 0 || kv.slots == 0)),
+                    "ring is set, so k must have a slot and there can be no mask or dropout");
+
+  const LengthRange range = options.ring ? LengthRange{kMaxRingPosition, "the last position that a ring can count"}
+                                         : LengthRange{kv.slots, "the number of keys in k"};
+  kv.len = checked_kv_len(options, kv.slots, q, batch, range, options.check_kv_len);
+  kv.start = checked_kv_start(options, q);
+  check_pages(kv, kv.start, kv.len);
+  return checked_call(q, std::move(kv), batch, options);
+}
+
+at::Tensor empty_rows(const at::Tensor& like, c10::SymInt columns) {
+  const c10::SymIntArrayRef sizes = like.sym_sizes(), strides = like.sym_strides();
+  const c10::SymInt &batch = sizes[0], &heads = sizes[1], &tokens = sizes[2];
+  if (!(strides[1] > 0 && strides[1] < strides[2])) {
+    return at::empty_symint({batch, heads, tokens, columns}, like.options());
+  }
+  return at::empty_strided_symint({batch, heads, tokens, columns},
+                                  {tokens * heads * columns, columns, heads * columns, 1}, like.options());
+}
+
+Results attention_output(Arguments& arguments) {
+  AttentionCall call = read_attention(arguments);
+  const at::Tensor out = empty_rows(call.q, call.kv.v.data.size(3));
+  execute(std::move(call), {out});
+  return {out};
+}
+
+Results attention(Arguments& arguments) {
+  AttentionCall call = read_attention(arguments);
+  const auto per_row = [&] { return at::empty(call.q.sizes().slice(0, 3), call.q.options().dtype(at::kFloat)); };
+  const AttentionResults results{empty_rows(call.q, call.kv.v.data.size(3)), per_row(), per_row()};
+  execute(std::move(call), results);
+  return {results.out, results.row_max, results.row_log_sum};
+}
+
+TORCH_LIBRARY_FRAGMENT(fm_attn, library) {
+  define<attention>(library, "attention", "(" + attention_schema() + ")" + kAttentionResults);
+}
+
+// For eager calls that need neither a gradient nor the lse. The statistics and autograd are a third of their time.
+TORCH_LIBRARY_FRAGMENT(fm_attn_internal, library) {
+  define<attention_output>(library, "attention", "(" + attention_schema() + ") -> Tensor");
+  library.impl("attention", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+}
+
+}  // namespace fm

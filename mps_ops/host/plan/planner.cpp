@@ -1,0 +1,180 @@
+#include "host/plan/planner.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "host/plan/launches.h"
+
+namespace fm {
+namespace {
+
+// A mask over fewer keys than this is read in less time than a launch to label it takes.
+constexpr int kMinLabeledKeys = 256;
+
+// Fitted to decode on an H100, over several shapes, with 56 to 800 key/value heads in the batch.
+constexpr double kKeysThatASplitCosts = 20;
+constexpr int kMaxEvenedSplits = 8, kMinEvenedKeys = 256;
+
+// How the work falls into threadgroups, before their steps are split. In backward_dkv, keys and query rows swap roles.
+struct Tiles {
+  int across;    // key/value heads and column splits
+  int rows;      // row tiles in the grid
+  int64_t busy;  // threadgroups that have rows, roughly
+  int keys;      // a bound on those that one of them takes
+};
+
+Tiles count_tiles(const AttentionProblem& problem, const Library& library) {
+  const AttentionParams& params = problem.params;
+  const bool owns_keys = library.kernel == Kernel::backward_dkv;
+  const int across = problem.kv_heads *
+                     (owns_keys ? library.column_splits : ceil_div(problem.constants.value_dim, library.value_width));
+  const int group = problem.constants.group_size, sequences = params.packing.sequences;
+  const int rows = owns_keys ? problem.params.key_limit : params.tokens * group;
+  const int full_tiles = ceil_div(rows, library.rows);
+  const int tile_tokens = owns_keys ? library.rows : std::min(tokens_of(problem), library.rows / group + 2);
+  const int span = params.window.left + tile_tokens + params.window.right;
+  return {.across = across,
+          .rows = problem.constants.is_packed ? rows / library.rows + sequences + 1 : full_tiles,  // see sequence.h
+          .busy = int64_t(across) * std::max(full_tiles, sequences) * problem.batch,
+          .keys = owns_keys ? group * std::min(tokens_of(problem), span) : std::min(problem.live_keys, span)};
+}
+
+// Multiply-adds in one threadgroup. A few rows wait on memory as long as 16 would compute, and a gradient takes up to
+// twice the forward's products.
+double products_of(const Library& library, int keys) {
+  const bool is_forward = library.kernel == Kernel::decode || library.kernel == Kernel::prefill;
+  return (is_forward ? 1.0 : 2.0) * std::max(library.rows, 16) * (library.key_width + library.value_width) * keys;
+}
+
+int64_t resident_threadgroups(const Library& library, const Target& target) {
+  return int64_t(target.cores) * std::min(target.profile.core_registers / (library.threads * library.registers),
+                                          target.profile.core_threadgroup_bytes / library.threadgroup_bytes);
+}
+
+// Threadgroups run in waves of as many as the GPU holds, though `saturating` of them already use all its bandwidth. A
+// last wave of far fewer waits on latency, which more and shorter splits make up for.
+int splits_for_even_waves(int min_splits, Tiles tiles, int64_t saturating, const Library& library,
+                          const Target& target) {
+  const int64_t wave = std::max(resident_threadgroups(library, target), saturating);
+  const auto cost = [&](int splits) {
+    const int64_t threadgroups = splits * tiles.busy, last_wave = (threadgroups - 1) % wave + 1;
+    const double idle = std::max(target.profile.thinnest_wave * double(saturating) - double(last_wave), 0.0);
+    return idle / double(threadgroups) + kKeysThatASplitCosts * splits / tiles.keys;
+  };
+  int best = min_splits;
+  for (int splits = min_splits + 1; splits <= std::min(tiles.keys / kMinEvenedKeys, kMaxEvenedSplits); ++splits) {
+    if (cost(splits) < cost(best)) best = splits;
+  }
+  return best;
+}
+
+int choose_splits(const AttentionProblem& problem, const ChosenKernel& kernel, Tiles tiles, const Target& target) {
+  if (problem.returns_splits) return problem.params.splits;
+  if (problem.wanted_splits) return problem.wanted_splits;
+  if (target.profile.splits) return *target.profile.splits;
+  if (tiles.keys < target.profile.min_keys_to_split) return 1;
+  const int64_t saturating = std::max<int64_t>(std::llround(kernel.tiling.threadgroups_per_core * target.cores), 1);
+  int64_t to_fill = saturating / tiles.busy;
+  if (tiles.rows == 1 && to_fill < kMaxEvenedSplits) {
+    to_fill = splits_for_even_waves(std::max(int(to_fill), 1), tiles, saturating, kernel.library, target);
+  }
+  // A command buffer cannot end inside a threadgroup, and a lone one may get only a quarter of its core's speed.
+  const int min_splits = int(4 * products_of(kernel.library, tiles.keys) / target.profile.products_per_core) + 1;
+  const int wanted = std::max(int(std::min<int64_t>(to_fill, tiles.keys / kernel.tiling.min_split_keys)), min_splits);
+  if (wanted == 1) return 1;
+  // For decode, this is `steps_are_aligned` in loaders.h.
+  const bool whole_steps = kernel.library.kernel != Kernel::decode || problem.constants.mask_storage != kAbsent ||
+                           problem.constants.page_size > 0;
+  return ceil_div(tiles.keys,
+                  even_split_length(tiles.keys, wanted, whole_steps ? keys_per_step(kernel.library) : kSplitAlignment));
+}
+
+Plan plan_of(const Launch& launch) {
+  Plan plan;
+  plan.launches.push_back(launch);
+  return plan;
+}
+
+// The launch of a kernel that walks steps. One that labels its mask goes into the plan first.
+Launch main_launch(Plan& plan, ChosenKernel kernel, const AttentionProblem& problem, const Target& target) {
+  const Tiles tiles = count_tiles(problem, kernel.library);
+  plan.splits = choose_splits(problem, kernel, tiles, target);
+  kernel.library.formats = problem.formats;
+  kernel.library.partial = problem.returns_splits || plan.splits > 1;
+
+  AttentionParams params = problem.params;
+  params.row_tiles = tiles.rows;
+  params.splits = plan.splits;
+  Launch launch{{kernel.library, problem.constants},
+                {tiles.across, int64_t(tiles.rows) * plan.splits, problem.batch},
+                params,
+                bindings_of(kernel.library.kernel)};
+  launch.rule = kernel.rule;
+  const double products = products_of(kernel.library, ceil_div(std::max(tiles.keys, 1), plan.splits));
+  launch.command_buffer =
+      command_buffer_for(launch.grid, products + kProductsPerEntry * params.packing.sequences, target);
+  if (problem.constants.mask_storage && params.mask.column != 0 && tiles.keys >= kMinLabeledKeys) {
+    plan.launches.push_back(label_mask(plan, launch, problem, target));
+  }
+  return launch;
+}
+
+}  // namespace
+
+Plan plan_attention(const AttentionProblem& problem, const Target& target, Plan plan) {
+  Launch attend = main_launch(plan, choose_kernel(problem, target.profile), problem, target);
+  const bool merges = plan.splits > 1 && !problem.returns_splits;
+  const std::optional<Launch> merge =
+      merges ? std::optional(merge_through_scratch(plan, attend, problem)) : std::nullopt;
+  plan.launches.push_back(attend);
+  if (merge) plan.launches.push_back(*merge);
+  return plan;
+}
+
+Plan plan_backward_rows(const AttentionProblem& problem) {
+  const Library library = backward_rows_library(problem);
+  AttentionParams params = problem.params;
+  params.row_tiles = count_tiles(problem, library).rows;
+  return plan_of({{library, problem.constants},
+                  {problem.kv_heads, params.row_tiles, problem.batch},
+                  params,
+                  bindings_of(library.kernel)});
+}
+
+Plan plan_gradient(Kernel kernel, const AttentionProblem& problem, const Target& target) {
+  Plan plan;
+  Launch launch = main_launch(plan, choose_tiling(kernel, problem, target.profile), problem, target);
+  auto& params = std::get<AttentionParams>(launch.params);
+  if (plan.splits > 1 && kernel == Kernel::backward_dq) {
+    params.out = split_strides(params.heads, params.tokens, plan.splits, problem.constants.key_dim);
+  } else if (plan.splits > 1) {
+    params.out = split_strides(problem.kv_heads, problem.params.key_limit, plan.splits, problem.constants.key_dim);
+    params.grad_v = split_strides(problem.kv_heads, problem.params.key_limit, plan.splits, problem.constants.value_dim);
+  }
+  plan.launches.push_back(launch);
+  return plan;
+}
+
+Plan plan_reduce(const ReduceProblem& problem) {
+  using enum Operand;
+  ReduceParams params = problem.params;
+  const Library library = reduce_library(problem);
+  params.column_blocks = ceil_div(params.value_dim, library.value_width);
+  return plan_of({{library},
+                  {int64_t(params.column_blocks) * params.tokens, params.heads, problem.batch},
+                  params,
+                  {split_out, split_max, split_sum, out, row_max, denominator}});
+}
+
+Plan plan_append(const AppendProblem& problem) {
+  using enum Operand;
+  const Library library = append_library(problem);
+  return plan_of({{library, {.page_size = problem.page_size}},
+                  {ceil_div(problem.params.tokens, library.threads / kSimdWidth), problem.kv_heads, problem.batch},
+                  problem.params,
+                  {k_new, v_new, position, k, v, k_exponents, v_exponents, block_table, cosines, sines, end}});
+}
+
+Plan plan_probe() { return plan_of({{probe_library()}, {1, 1, 1}, ProbeParams{}, {Operand::out}}); }
+
+}  // namespace fm

@@ -1,0 +1,120 @@
+#include "host/plan/profile.h"
+
+namespace fm {
+
+// No figure here was timed on an Apple GPU. The tiles are no larger than those that MLX and PyTorch ship, and keep to
+// 256 threads, 32 KiB of threadgroup memory and 128 registers. The split target is 32 threadgroups on 10 cores, where
+// decode is reported to stop gaining on an M4.
+const Profile& apple_profile() {
+  // clang-format off
+  static const std::vector<TilingRule> backward = {
+          {2,  64, kAny,           {8, 4, 32, 2, 128, 3.2, 128}},
+          {2, 128, kAny,           {8, 4, 16, 2, 128, 3.2, 128}},
+          {2, 256, kAny,           {8, 2,  8, 2, 128, 3.2, 128}},
+          {4,  64, kAny,           {8, 4, 16, 2, 128, 3.2, 128}},
+          {4, 128, kAny,           {8, 2,  8, 2, 128, 3.2, 128}},
+          {4, 256, kAny,           {8, 1,  8, 1, 128, 3.2, 128}},
+  };
+  static const Profile profile{
+      .name = "apple",
+      .lowering = Lowering::apple,
+      .threadgroup_bytes = 32 * 1024,
+      .core_registers = 0,
+      .core_threadgroup_bytes = 0,
+      .thinnest_wave = 1,
+      // Half a second at a quarter of an M1 core's maximum. macOS ends command buffers that hold the display up.
+      .products_per_core = 2e10,
+      .min_keys_to_split = 0,
+      .decode_rows = {8, 8, 8},
+      .rules = {
+      // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys; then only quantized, heads, max keys
+      {Kernel::decode, {
+          {2, 256, kAny,           {4, 8, 2, 2, 128, 3.2, 16}, true},
+          {2,  64, kAny,           {4, 8, 2, 2, 128, 3.2, 32}},  // a shorter split would leave most lane groups idle
+          {2, 128, kAny,           {4, 8, 2, 2, 128, 3.2, 32}},
+          {2, 256, kAny,           {4, 8, 2, 2, 128, 3.2, 16}},
+          {4, 256, kAny,           {4, 8, 1, 2, 128, 3.2, 16}},
+          {2, 512, kAny,           {2, 8, 1, 1, 128, 3.2, 16}},
+          {4, 576, kAny,           {1, 8, 1, 1, 128, 3.2, 16}},
+      }},
+      {Kernel::prefill, {
+          {2,  64, kAny,           {8, 4, 32, 2, 128, 3.2, 128}},
+          {2, 128, kAny,           {8, 4, 16, 2, 128, 3.2, 128}},
+          {2, 256, kAny,           {8, 4, 16, 1, 128, 3.2, 128}},
+          {2, 576, kAny,           {8, 2,  8, 1, 128, 3.2, 128}},
+          {4,  64, kAny,           {8, 4, 32, 1, 128, 3.2, 128}},
+          {4, 128, kAny,           {8, 4, 16, 1, 128, 3.2, 128}},
+          {4, 256, kAny,           {8, 2,  8, 1, 128, 3.2, 128}},
+      }},
+      {Kernel::backward_dq, backward},
+      {Kernel::backward_dkv, backward},
+  }};
+  // clang-format on
+  return profile;
+}
+
+// Chosen on an H100 by the tuner's search and sweeps. Only `threadgroup_bytes` must hold elsewhere, so it is the
+// smallest of any supported NVIDIA GPU.
+const Profile& nvidia_profile() {
+  // clang-format off
+  static const Profile profile{
+      .name = "nvidia",
+      .lowering = Lowering::nvidia,
+      .threadgroup_bytes = 99 * 1024,
+      .core_registers = 64 * 1024,
+      .core_threadgroup_bytes = 228 * 1024,
+      .thinnest_wave = 0.7,
+      .products_per_core = std::numeric_limits<double>::infinity(),
+      .min_keys_to_split = 129,
+      .decode_rows = {4, 16, 4},
+      .rules = {
+      // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys; then only quantized, heads, max keys
+      {Kernel::decode, {
+          {2, 256,    4,           {4, 4, 4, 4, 168, 3, 32}, true},
+          {2, 256,    4,           {4, 4, 8, 4, 255, 2, 32}, false, {0, 256}, 128},  // too short to split, so few steps
+          {2, 128,    4,           {4, 8, 8, 4, 255, 1, 32}, false, {96, 133}},  // one unsplit wave, which needs no merge
+          {2, 256,    4,           {4, 4, 4, 4, 128, 3, 32}},
+          {2,  64, kAny,           {8, 4, 4, 8, 255, 2, 32}},
+          {2, 256, kAny,           {8, 8, 4, 8, 255, 1, 32}},
+          {4, 256, kAny,           {8, 4, 4, 8, 255, 2, 32}},
+          {4, 576, kAny,           {2, 8, 2, 2, 255, 1, 32}},
+      }},
+      {Kernel::prefill, {
+          {2, 128,   16,           {16, 2, 32, 2, 168, 6, 32}, true},
+          {2, 256,   16,           {16, 4, 32, 2, 255, 2, 64}, true},
+          {2, 128, kAny,           {16, 4, 64, 2, 255, 2, 256}, true},  // quantized values wait in registers, so tiles are smaller
+          {2, 256, kAny,           {16, 4, 32, 2, 255, 2, 256}, true},
+          {2,  64,   16,           {16, 1, 64, 4, 255, 3, 64}, false, {64, kAny}},  // a large batch prefetches
+          {2,  64,   16,           {16, 1, 64, 2, 255, 4, 64}},
+          {2, 128,   16,           {16, 1, 64, 2, 255, 4, 64}},
+          {2, 256,   16,           {16, 2, 32, 2, 255, 2, 32}},
+          {2, 256,   64,           {16, 4, 64, 2, 255, 2, 256}},
+          {2,  64, kAny,           {32, 4, 64, 2, 255, 2, 256}},
+          {2, 128, kAny,           {32, 4, 64, 2, 255, 2, 256}},
+          {2, 256, kAny,           {16, 4, 64, 2, 255, 2, 256}},
+          {2, 576, kAny,           {16, 2, 16, 2, 255, 2, 64}},
+          {4,  64, kAny,           {16, 4, 32, 2, 255, 2, 128}},
+          {4, 128, kAny,           {32, 4, 32, 2, 255, 2, 128}},
+          {4, 256, kAny,           {16, 4, 16, 2, 255, 2, 128}},
+          {4, 576, kAny,           {16, 1, 16, 2, 255, 2, 64}},
+      }},
+      {Kernel::backward_dq, {
+          {2,  64, kAny,           {32, 4, 64, 4, 255, 2, 256}},
+          {2, 128, kAny,           {32, 4, 32, 2, 255, 2, 256}},
+          {2, 256, kAny,           {16, 4, 16, 2, 255, 2, 256}},
+          {4, 128, kAny,           {16, 4, 16, 2, 255, 2, 256}},
+          {4, 256, kAny,           {16, 2, 16, 1, 255, 2, 256}},
+      }},
+      {Kernel::backward_dkv, {
+          {2,  64, kAny,           {16, 4, 128, 4, 255, 2, 256}},
+          {2, 128, kAny,           {16, 4, 64, 2, 255, 2, 256}},
+          {2, 256, kAny,           {16, 4, 16, 2, 255, 2, 256}},
+          {4, 128, kAny,           {16, 4, 16, 2, 255, 2, 256}},
+          {4, 256, kAny,           {16, 2, 16, 1, 255, 2, 256}},
+      }},
+  }};
+  // clang-format on
+  return profile;
+}
+
+}  // namespace fm

@@ -1,0 +1,251 @@
+// Chooses the kernel for a problem, and sizes each kernel's library.
+#pragma once
+
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+
+#include "host/plan/planner.h"
+
+namespace fm {
+
+constexpr int kFloatBytes = sizeof(float);
+
+// Of one sequence, at most.
+inline int tokens_of(const AttentionProblem& problem) {
+  return problem.constants.is_packed ? problem.params.packing.max_queries : problem.params.tokens;
+}
+
+struct ChosenKernel {
+  Library library;
+  const Tiling& tiling;
+  int rule;  // its number among the kernel's rules
+};
+
+constexpr int kStateBytes = 2 * kFloatBytes;  // a row's maximum and sum
+constexpr int kMaxDecodeRows = 8;             // per threadgroup; a larger query group is cut into chunks
+constexpr int kManyMergedRows = 256;
+constexpr int kSmallKernelRegisters = 128;
+constexpr int kMaxOutputColumns = 256;    // of a prefill's output, which stays in registers
+constexpr int kMaxGradientColumns = 128;  // of each of backward_dkv's two outputs
+constexpr int kWidthStep = 16;            // the depth of NVIDIA's mma
+
+inline int next_power_of_two(int value) {
+  int power = 1;
+  while (power < value) power *= 2;
+  return power;
+}
+
+inline int query_rows(const AttentionProblem& problem) {
+  return problem.constants.group_size * std::max(tokens_of(problem), 1);
+}
+inline int head_size(const AttentionProblem& problem) {
+  return std::max(problem.constants.key_dim, problem.constants.value_dim);
+}
+
+inline int precision_of(const AttentionProblem& problem) {
+  return problem.element == Type::float32 ? 1 : problem.formats.is_quantized() ? 2 : 0;
+}
+
+// The number of the first rule that applies, or -1.
+inline int find_rule(const std::vector<TilingRule>& rules, const AttentionProblem& problem) {
+  const auto rule = std::find_if(rules.begin(), rules.end(), [&](const TilingRule& rule) {
+    return bytes_of(problem.element) <= rule.element_bytes && head_size(problem) <= rule.head_size &&
+           query_rows(problem) <= rule.rows && (problem.formats.is_quantized() || !rule.only_quantized) &&
+           rule.heads.holds(problem.batch * problem.kv_heads) && problem.live_keys <= rule.max_keys;
+  });
+  return rule == rules.end() ? -1 : int(rule - rules.begin());
+}
+
+// A lane group is a power of two of lanes, and each of them holds whole chunks.
+inline int decode_width(int head_size) {
+  const int widest_narrow = kSimdWidth * lane_columns(0);
+  return head_size <= widest_narrow ? next_power_of_two(std::max(head_size, 32)) : round_up(head_size, widest_narrow);
+}
+
+inline Library decode_library(const AttentionProblem& problem, const Tiling& tiling) {
+  const int width = decode_width(head_size(problem));
+  const int rows = next_power_of_two(std::min(query_rows(problem), kMaxDecodeRows));
+  const int simdgroup_rows = std::min({rows, tiling.simdgroup_rows, width / lane_columns(width)});
+  const int merged_rows = std::min(tiling.buffers, simdgroup_rows);
+  const int threads = tiling.simdgroups * kSimdWidth;
+  return {.kernel = Kernel::decode,
+          .element = problem.element,
+          .threads = threads,
+          .threadgroup_bytes = threads * merged_rows * lane_columns(width) * kFloatBytes +
+                               round_up(tiling.simdgroups * simdgroup_rows * kStateBytes, kChunkBytes),
+          .registers = tiling.registers,
+          .key_width = width,
+          .value_width = width,
+          .rows = rows,
+          .simdgroup_rows = simdgroup_rows,
+          .keys = tiling.keys,
+          .merge_rows = merged_rows};
+}
+
+inline int staged_bytes(const AttentionProblem& problem, int rows, int width) {
+  return rows * (width * bytes_of(problem.element) + kChunkBytes);
+}
+
+// What the kernels on matrix tiles have in common.
+inline Library tiled_library(Kernel kernel, const AttentionProblem& problem, const Tiling& tiling, Lowering lowering) {
+  return {.kernel = kernel,
+          .element = problem.element,
+          .lowering = lowering,
+          .threads = tiling.simdgroups * kSimdWidth,
+          .registers = tiling.registers,
+          .rows = tiling.simdgroups * tiling.simdgroup_rows,
+          .simdgroup_rows = tiling.simdgroup_rows,
+          .keys = tiling.keys,
+          .shared_buffer = tiling.buffers == 1,
+          .fetches_ahead = tiling.buffers == 4};
+}
+
+inline int staged_pair_bytes(const AttentionProblem& problem, const Library& library, int rows, bool shares_buffer) {
+  const int key_bytes = staged_bytes(problem, rows, library.key_width);
+  const int value_bytes = staged_bytes(problem, rows, library.value_width);
+  return shares_buffer ? std::max(key_bytes, value_bytes) : key_bytes + value_bytes;
+}
+
+inline Library prefill_library(const AttentionProblem& problem, const Tiling& tiling, Lowering lowering) {
+  Library library = tiled_library(Kernel::prefill, problem, tiling, lowering);
+  const int column_splits = ceil_div(problem.constants.value_dim, kMaxOutputColumns);
+  library.key_width = round_up(problem.constants.key_dim, kWidthStep);
+  library.value_width = round_up(ceil_div(problem.constants.value_dim, column_splits), kWidthStep);
+  library.threadgroup_bytes = staged_bytes(problem, library.rows, library.key_width) +
+                              staged_pair_bytes(problem, library, library.keys, library.shared_buffer);
+  return library;
+}
+
+inline Library gradient_library(Kernel kernel, const AttentionProblem& problem, const Tiling& tiling,
+                                Lowering lowering) {
+  Library library = tiled_library(kernel, problem, tiling, lowering);
+  library.column_splits = kernel == Kernel::backward_dkv ? ceil_div(head_size(problem), kMaxGradientColumns) : 1;
+  library.key_width = round_up(problem.constants.key_dim, library.column_splits * kWidthStep);
+  library.value_width = round_up(problem.constants.value_dim, library.column_splits * kWidthStep);
+  const int record_bytes = library.keys * 2 * kChunkBytes;
+  const int step_bytes = staged_pair_bytes(problem, library, library.keys, library.shared_buffer) + record_bytes;
+  library.threadgroup_bytes =
+      staged_pair_bytes(problem, library, library.rows, false) + (library.fetches_ahead ? 2 : 1) * step_bytes;
+  return library;
+}
+
+inline Library library_of(Kernel kernel, const AttentionProblem& problem, const Tiling& tiling, Lowering lowering) {
+  if (kernel == Kernel::decode) return decode_library(problem, tiling);
+  if (kernel == Kernel::prefill) return prefill_library(problem, tiling, lowering);
+  return gradient_library(kernel, problem, tiling, lowering);
+}
+
+// The kernel must have a rule for the problem.
+inline ChosenKernel choose_tiling(Kernel kernel, const AttentionProblem& problem, const Profile& profile) {
+  const std::vector<TilingRule>& rules = profile.rules.at(kernel);
+  const int rule = find_rule(rules, problem);
+  TORCH_INTERNAL_ASSERT(rule >= 0, "the profile has no tiling for this call");
+  const Library library = library_of(kernel, problem, rules[rule].tiling, profile.lowering);
+  TORCH_CHECK(library.threadgroup_bytes <= profile.threadgroup_bytes, "fm_attn: this tiling takes ",
+              library.threadgroup_bytes, " bytes of threadgroup memory, and the ", profile.name, " profile allows ",
+              profile.threadgroup_bytes);
+  return {library, rules[rule].tiling, rule};
+}
+
+// Decode or prefill. The library is not yet marked as partial.
+inline ChosenKernel choose_kernel(const AttentionProblem& problem, const Profile& profile) {
+  // Returned splits promise float32 throughout, and matrix tiles may round the weights.
+  const bool wants_tiles = problem.needs_tiles || (!problem.returns_splits &&
+                                                   query_rows(problem) > profile.decode_rows[precision_of(problem)]);
+  const bool takes_tiles = wants_tiles && find_rule(profile.rules.at(Kernel::prefill), problem) >= 0;
+  return choose_tiling(takes_tiles ? Kernel::prefill : Kernel::decode, problem, profile);
+}
+
+// Raises ValueError unless the kernel can follow the rule for every call within its bounds.
+inline void check_rule(Kernel kernel, const TilingRule& rule, const Profile& profile) {
+  const Tiling& tiling = rule.tiling;
+  const auto require = [&](bool holds, const char* what) {
+    TORCH_CHECK_VALUE(holds, "a rule of ", name_of(kernel), " has a value out of range in ", what);
+  };
+  const auto is_power = [](int value, int low, int high) {
+    return low <= value && value <= high && value == next_power_of_two(value);
+  };
+  const bool is_decode = kernel == Kernel::decode, is_apple = profile.lowering == Lowering::apple;
+  const int min_side = is_decode ? 1 : is_apple ? kBlock : kWidthStep;
+  const bool is_prefill = kernel == Kernel::prefill;
+  require((rule.element_bytes == 2 || rule.element_bytes == 4) && 0 < rule.head_size &&
+              rule.head_size <= kMaxHeadSize && rule.rows > 0,
+          "its bounds");
+  require(is_power(tiling.simdgroup_rows, min_side, is_decode ? kMaxDecodeRows : 32), "simdgroup_rows");
+  // Decode's rows must find SIMD-groups even where a lane group has only four lanes.
+  require(
+      is_power(tiling.simdgroups,
+               is_decode ? ceil_div(std::min(rule.rows, kMaxDecodeRows), std::min(tiling.simdgroup_rows, 4)) : 1, 8),
+      "simdgroups");
+  const int max_buffers = is_decode ? kMaxDecodeRows : is_prefill && is_apple ? 2 : 4;
+  require(is_power(tiling.keys, min_side, is_decode ? 16 : 128), "keys");
+  require(is_power(tiling.buffers, is_prefill && !is_apple ? 2 : 1, max_buffers), "buffers");
+  require(32 <= tiling.registers && tiling.registers <= 255, "registers");
+  require(0 < tiling.threadgroups_per_core && tiling.threadgroups_per_core <= 64 &&
+              tiling.min_split_keys >= kSplitAlignment,
+          "its split target");
+
+  // Wider values are cut into column splits, which may be narrower than this.
+  const int value_dim = is_prefill ? std::min(rule.head_size, kMaxOutputColumns) : rule.head_size;
+  const AttentionProblem widest{
+      .element = rule.element_bytes == 2 ? Type::float16 : Type::float32,
+      .constants = {.group_size = rule.rows, .key_dim = rule.head_size, .value_dim = value_dim}};
+  const Library library = library_of(kernel, widest, tiling, profile.lowering);
+  require(library.threadgroup_bytes <= profile.threadgroup_bytes, "its threadgroup memory");
+}
+
+// It stages nothing, so one library serves every head size.
+inline Library backward_rows_library(const AttentionProblem& problem) {
+  return {.kernel = Kernel::backward_rows,
+          .element = problem.element,
+          .threads = 8 * kSimdWidth,
+          .registers = kSmallKernelRegisters,
+          .value_width = kMaxOutputColumns,
+          .rows = 64,
+          .keys = kSplitAlignment};
+}
+
+// Each thread has about 8 loads in flight.
+inline Library label_library(Type element, int keys) {
+  const int simdgroups = std::clamp(keys / 8, 1, 8);
+  return {.kernel = Kernel::mask_blocks,
+          .element = element,
+          .threads = simdgroups * kSimdWidth,
+          .threadgroup_bytes = simdgroups * 2 * int(sizeof(uint32_t)),
+          .registers = kSmallKernelRegisters,
+          .keys = keys};
+}
+
+// The work is a wait for memory. Few rows are spread thin, to have all their loads in flight at once. Many would then
+// take longer to start than to merge.
+inline Library reduce_library(const ReduceProblem& problem) {
+  const ReduceParams& params = problem.params;
+  const bool has_many_rows = int64_t(problem.batch) * params.heads * params.tokens >= kManyMergedRows;
+  const int lane_columns = has_many_rows ? (params.value_dim > 2 * kSimdWidth ? 4 : 2) : 1;
+  const int simdgroups = params.splits <= 8 ? 1 : has_many_rows ? 4 : 8;
+  return {.kernel = Kernel::reduce,
+          .element = problem.element,
+          .threads = simdgroups * kSimdWidth,
+          .threadgroup_bytes = simdgroups * (lane_columns * kSimdWidth * kFloatBytes + kStateBytes),
+          .registers = kSmallKernelRegisters,
+          .value_width = lane_columns * kSimdWidth};
+}
+
+inline Library append_library(const AppendProblem& problem) {
+  return {.kernel = Kernel::kv_append,
+          .element = problem.unit,
+          .formats = problem.formats,
+          .threads = 4 * kSimdWidth,
+          .registers = kSmallKernelRegisters};
+}
+
+inline Library probe_library() {
+  return {.kernel = Kernel::probe,
+          .element = Type::float32,
+          .threads = kSimdWidth,
+          .threadgroup_bytes = kBlock * kBlock * kFloatBytes,
+          .registers = kSmallKernelRegisters};
+}
+
+}  // namespace fm

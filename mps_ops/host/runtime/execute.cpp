@@ -1,0 +1,200 @@
+#include "host/runtime/execute.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+
+#include "cpu/cpu.h"
+#include "host/plan/problem.h"
+#include "host/plan/tiling.h"
+#include "host/runtime/gpu.h"
+#include "host/runtime/probe.h"
+
+namespace fm {
+namespace {
+
+void add_operands(Operands& operands, const KVView& kv) {
+  operands.set(Operand::k, kv.k.data);
+  operands.set(Operand::v, kv.v.data);
+  operands.set(Operand::k_exponents, kv.k.exponents);
+  operands.set(Operand::v_exponents, kv.v.exponents);
+  operands.set(Operand::block_table, kv.block_table);
+}
+
+void add_operands(Operands& operands, const AppendCall& call) {
+  add_operands(operands, call.cache);
+  operands.set(Operand::k_new, call.k_new);
+  operands.set(Operand::v_new, call.v_new);
+  operands.set(Operand::position, call.cache.len.per_row);
+  operands.set(Operand::cosines, call.rotary.cosines);
+  operands.set(Operand::sines, call.rotary.sines);
+  operands.set(Operand::end, call.end);
+}
+
+Operands operands_of(const AttentionCall& call, const AttentionResults& results) {
+  Operands operands;
+  add_operands(operands, call.kv);
+  operands.set(Operand::q, call.q);
+  operands.set(Operand::kv_len, call.kv.len.per_row);
+  operands.set(Operand::kv_start, call.kv.start.per_row);
+  operands.set(Operand::out, results.out);
+  operands.set(Operand::row_max, results.row_max);
+  operands.set(Operand::denominator, call.fixed_splits ? call.fixed_splits->sums : results.row_log_sum);
+  operands.set(Operand::mask, call.scoring.mask);
+  operands.set(Operand::sinks, call.scoring.sinks);
+  operands.set(Operand::slopes, call.scoring.slopes);
+  operands.set(Operand::seed, call.dropout.seed);
+  if (call.packed) {
+    operands.set(Operand::query_starts, call.packed->query_starts.per_row);
+    operands.set(Operand::key_starts, call.packed->key_starts.per_row);
+  }
+  return operands;
+}
+
+void run_with_scratch(const Plan& plan, Operands operands, at::Device device) {
+  for (const Launch& launch : plan.launches) {
+    if (launch.variant.library.lowering == Lowering::apple) require_apple_lane_layout(device);
+  }
+  // Freeing this once the launches are queued is safe: the allocator reuses it only for later work on the stream.
+  const at::Tensor scratch =
+      plan.scratch_bytes ? at::empty({plan.scratch_bytes}, at::TensorOptions(device).dtype(at::kByte)) : at::Tensor();
+  operands.set(Operand::scratch, scratch);
+  gpu_for(device).run(plan, operands, device);
+}
+
+// Where a plan writes a gradient: to the gradient itself, or to a float32 term for each split.
+at::Tensor terms_of(const at::Tensor& gradient, int splits) {
+  const at::IntArrayRef sizes = gradient.sizes();
+  if (splits == 1) return gradient;
+  return at::empty({sizes[0], sizes[1], sizes[2], splits, sizes[3]}, gradient.options().dtype(at::kFloat));
+}
+
+// Decode adds up q.k in another order than tiles do. Where scores are huge, that rounding would lose whole
+// probabilities, so its few rows are attended again.
+void redo_decode_on_tiles(BackwardCall& call, const Target& target) {
+  if (choose_kernel(problem_of(call.forward, call.results), target.profile).library.kernel != Kernel::decode) return;
+  const at::Device device = call.grad_out.device();
+  for (at::Tensor* result : {&call.results.out, &call.results.row_max, &call.results.row_log_sum}) {
+    *result = at::empty_like(*result, at::MemoryFormat::Contiguous);
+  }
+  AttentionProblem problem = problem_of(call.forward, call.results);
+  problem.needs_tiles = true;
+  run_with_scratch(plan_attention(problem, target), operands_of(call.forward, call.results), device);
+  if (!is_readable_in_place(call.results.out)) call.results.out = readable_copy(call.results.out);
+}
+
+void differentiate_on_gpu(BackwardCall& call, const Gradients& gradients) {
+  const at::Device device = call.grad_out.device();
+  const Target target = target_for(device);
+  redo_decode_on_tiles(call, target);
+  const auto problem = [&](Kernel kernel) { return problem_of(kernel, call, gradients); };
+  const at::Tensor records = at::empty({gradients.row_delta.numel(), kChunkBytes / 4}, gradients.row_delta.options());
+  Operands operands = operands_of(call.forward, call.results);
+  operands.set(Operand::grad_out, call.grad_out);
+  operands.set(Operand::grad_lse, call.grad_lse);
+  operands.set(Operand::records, records);
+  operands.set(Operand::row_delta, gradients.row_delta);
+  run_with_scratch(plan_backward_rows(problem(Kernel::backward_rows)), operands, device);
+
+  if (gradients.q.defined()) {
+    const Plan plan = plan_gradient(Kernel::backward_dq, problem(Kernel::backward_dq), target);
+    const at::Tensor q = terms_of(gradients.q, plan.splits);
+    operands.set(Operand::grad_q, q);
+    operands.set(Operand::grad_logits, gradients.scores);
+    run_with_scratch(plan, operands, device);
+    if (plan.splits > 1) gradients.q.copy_(q.sum(3));
+  }
+  if (gradients.k.defined() && gradients.k.numel() > 0) {
+    const Plan plan = plan_gradient(Kernel::backward_dkv, problem(Kernel::backward_dkv), target);
+    const at::Tensor k = terms_of(gradients.k, plan.splits), v = terms_of(gradients.v, plan.splits);
+    operands.set(Operand::grad_k, k);
+    operands.set(Operand::grad_v, v);
+    run_with_scratch(plan, operands, device);
+    if (plan.splits > 1) gradients.k.copy_(k.sum(3));
+    if (plan.splits > 1) gradients.v.copy_(v.sum(3));
+  }
+}
+
+}  // namespace
+
+void execute(AttentionCall call, const AttentionResults& results) {
+  if (results.out.numel() == 0) return;
+  if (!is_readable_in_place(call.q)) call.q = readable_copy(call.q);
+  // A cache's free slots are not worth copying.
+  const KVView& kv = call.kv;
+  const bool knows_length = !kv.len.per_row.defined() && kv.storage == Storage::dense && !call.packed;
+  for (at::Tensor* rows : {&call.kv.k.data, &call.kv.v.data}) {
+    if (is_readable_in_place(*rows)) continue;
+    *rows = readable_copy(knows_length ? rows->narrow(2, 0, std::max(kv.len.offset, 1)) : *rows);
+  }
+  const at::Device device = call.q.device();
+  if (device.is_cpu()) return cpu::attend(call, results);
+
+  run_with_scratch(plan_attention(problem_of(call, results), target_for(device)), operands_of(call, results), device);
+}
+
+void execute(BackwardCall call, const Gradients& gradients) {
+  if (call.grad_out.numel() == 0) {
+    for (const at::Tensor& gradient : {gradients.k, gradients.v}) {
+      if (gradient.defined()) gradient.zero_();
+    }
+    return;
+  }
+  for (at::Tensor* rows :
+       {&call.forward.q, &call.forward.kv.k.data, &call.forward.kv.v.data, &call.grad_out, &call.results.out}) {
+    if (!is_readable_in_place(*rows)) *rows = readable_copy(*rows);
+  }
+  call.grad_out.is_cpu() ? cpu::differentiate(call, gradients) : differentiate_on_gpu(call, gradients);
+}
+
+void execute(const ReduceCall& call) {
+  if (call.out.numel() == 0) return;
+  const at::Device device = call.out.device();
+  if (device.is_cpu()) return cpu::reduce(call);
+
+  Operands operands;
+  operands.set(Operand::split_out, call.split_out);
+  operands.set(Operand::split_max, call.split_max);
+  operands.set(Operand::split_sum, call.split_sum);
+  operands.set(Operand::out, call.out);
+  gpu_for(device).run(plan_reduce(problem_of(call)), operands, device);
+}
+
+void execute(const AppendCall& call) {
+  const at::Device device = call.k_new.device();
+  if (device.is_cpu()) return cpu::append(call);
+  if (call.k_new.numel() == 0) {
+    if (!call.end.defined()) return;
+    const Length& position = call.cache.len;
+    call.end.fill_(position.offset + call.k_new.size(2));
+    if (position.per_row.defined()) call.end.add_(position.per_row);
+    return;
+  }
+  Operands operands;
+  add_operands(operands, call);
+  gpu_for(device).run(plan_append(problem_of(call)), operands, device);
+}
+
+// A step happens whole or not at all. A GPU gets it as one plan, so whatever can fail does so before the first launch.
+// Otherwise the new tokens count from the moment that they are written.
+void execute(StepCall call, const AttentionResults& results) {
+  const AppendCall& append = call.append;
+  std::optional<AttentionCall>& attend = call.attend;
+  const at::Device device = call.length.device();
+  if (attend && !is_readable_in_place(attend->q)) attend->q = readable_copy(attend->q);
+  const bool is_one_plan = !device.is_cpu() && append.k_new.numel() > 0 && results.out.numel() > 0 && attend &&
+                           is_readable_in_place(attend->kv.k.data) && is_readable_in_place(attend->kv.v.data);
+  if (!is_one_plan) {
+    execute(append);
+    call.length.copy_(append.end);
+    if (attend) execute(std::move(*attend), results);
+    return;
+  }
+  AttentionProblem problem = problem_of(*attend, results);
+  problem.constants.commits_length = true;
+  Operands operands = operands_of(*attend, results);
+  add_operands(operands, append);
+  operands.set(Operand::committed_length, call.length);
+  run_with_scratch(plan_attention(problem, target_for(device), plan_append(problem_of(append))), operands, device);
+}
+
+}  // namespace fm

@@ -1,0 +1,44 @@
+// What the backward kernels know of a query row. backward_rows writes one record for each, by packed row.
+#pragma once
+
+#include "kernels/common/work.h"
+
+struct RowRecord {
+  float max;          // the largest logit, or 0 if there is none
+  float inverse_sum;  // of exp(logit - max). It is 0 for a row that saw no key, and so for a record of zeros.
+  float delta;        // grad_out . out - grad_lse
+  uint word;          // of dropout's RNG
+
+  FM_FUNC Chunk packed() const {
+    Chunk chunk;
+    chunk[0] = as_type<uint>(max);
+    chunk[1] = as_type<uint>(inverse_sum);
+    chunk[2] = as_type<uint>(delta);
+    chunk[3] = word;
+    return chunk;
+  }
+};
+
+FM_FUNC RowRecord unpack_record(Chunk chunk) {
+  return RowRecord{element_of<float>(chunk, 0), element_of<float>(chunk, 1), element_of<float>(chunk, 2), chunk[3]};
+}
+
+// The index of the record of the sequence's row 0.
+FM_FUNC int first_record_of(const thread Work& work) {
+  return (work.batch * work.params->heads + work.kv_head * group_size) * work.params->tokens +
+         work.first_token * group_size;
+}
+
+struct RecordRows {
+  using Located = ChunkSource;
+
+  const device Chunk* base;
+  int end;
+
+  FM_FUNC RecordRows(const device Chunk* records, const thread Work& work)
+      : base(records + first_record_of(work)), end(work.rows.end) {}
+
+  FM_FUNC ChunkSource at(int first, int ahead, int) const {
+    return ChunkSource{base + (first + ahead), first + ahead < end};
+  }
+};

@@ -1,0 +1,169 @@
+"""The cuda back end. Compiling needs only NVRTC, so that part runs with no GPU."""
+
+import ctypes
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, assert_accurate, make_inputs, same_bits
+
+import torch_fm_attn as fa
+from torch_fm_attn._extension.tuning import tuned
+from torch_fm_attn._functional.explain import parse_plan
+
+
+@pytest.fixture(scope="module")
+def compile_for_cuda():
+    if sys.platform != "linux":
+        pytest.skip("the cuda back end is built only on Linux")
+    if torch.version.cuda is None:  # a CUDA build of PyTorch loads NVRTC itself
+        for pattern in ("libnvrtc-builtins.so.*", "libnvrtc.so.*"):
+            ctypes.CDLL(next(Path(sysconfig.get_path("purelib")).glob(f"nvidia/*/lib/{pattern}")))
+    return torch.ops.fm_attn_internal.compile_for_cuda
+
+
+def meta(*shape, dtype):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def spilled_bytes(report):
+    assert "warning" not in report
+    return int(re.search(r"(\d+) bytes spill stores", report)[1])
+
+
+@pytest.mark.parametrize(
+    ("profile", "architecture", "dtype", "heads", "tokens", "batch"),
+    [
+        ("nvidia", 90, torch.bfloat16, (32, 8, 128), 1, 1),
+        ("nvidia", 90, torch.float16, (16, 2, 256), 4096, 1),
+        ("nvidia", 80, torch.bfloat16, (16, 2, 96), 2, 1),
+        ("nvidia", 120, torch.float32, (16, 2, 256), 1, 1),
+        ("nvidia", 89, torch.float32, (64, 8, 64), 4096, 1),
+        ("nvidia", 90, torch.float16, (64, 8, 64), 1, 16),
+        ("nvidia", 90, torch.float16, (32, 8, 128), 1, 16),
+        ("apple", 90, torch.float16, (16, 2, 256), 1, 1),
+        ("apple", 90, torch.bfloat16, (64, 8, 64), 4096, 1),
+    ],
+)
+def test_attention_variants_compile_without_spills(
+    compile_for_cuda, profile, architecture, dtype, heads, tokens, batch
+):
+    q, k = meta(batch, heads[0], tokens, heads[2], dtype=dtype), meta(batch, heads[1], 4096, heads[2], dtype=dtype)
+    with tuned(profile, cores=132):
+        launches = fa.explain(q, k, k, causal=True).launches
+    assert {spilled_bytes(compile_for_cuda(launch.variant, architecture)) for launch in launches} == {0}
+
+
+@pytest.mark.parametrize(("profile", "dtype", "dim"), [("nvidia", torch.float16, 64), ("apple", torch.bfloat16, 128)])
+def test_backward_variants_compile_without_spills(compile_for_cuda, profile, dtype, dim):
+    q, k = meta(1, 32, 4096, dim, dtype=dtype), meta(1, 8, 4096, dim, dtype=dtype)
+    with tuned(profile, cores=132):
+        launches = parse_plan(torch.ops.fm_attn_internal.explain_backward(q, k, k, True)).launches
+    assert {spilled_bytes(compile_for_cuda(launch.variant, 90)) for launch in launches} == {0}
+
+
+@pytest.mark.parametrize("dim", [64, 5])
+def test_append_variants_compile(compile_for_cuda, dim):
+    tensors = [meta(1, 2, tokens, dim, dtype=torch.float16) for tokens in (1, 1, 8, 8)]
+    (launch,) = parse_plan(torch.ops.fm_attn_internal.explain_append(*tensors)).launches
+    assert spilled_bytes(compile_for_cuda(launch.variant, 90)) == 0
+
+
+def test_the_probe_compiles(compile_for_cuda):
+    (launch,) = parse_plan(torch.ops.fm_attn_internal.explain_probe()).launches
+    assert spilled_bytes(compile_for_cuda(launch.variant, 90)) == 0
+
+
+def test_a_variant_that_does_not_compile_gives_the_compilers_message(compile_for_cuda):
+    q = meta(1, 2, 64, 64, dtype=torch.float16)
+    with tuned("nvidia", cores=1, simdgroup_rows=8), pytest.raises(RuntimeError, match="an mma takes 16 rows"):
+        compile_for_cuda(fa.explain(q, q, q).launches[0].variant, 90)
+
+
+def test_one_cuda_graph_serves_every_step(cuda):
+    """No call with this head size precedes the capture, so it is also compiled and loaded during it."""
+    whole = [tensor.to(cuda) for tensor in make_inputs((10, 2, 96), 300, 300, dtype=torch.float16, peaked=True)]
+    cache = fa.KVCache(2, 2, 96, 512, dtype=torch.float16, device=cuda)
+    inputs = [tensor[:, :, :1].clone() for tensor in whole]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = cache(*inputs)
+    outs = []
+    for token in range(299):
+        for static, tensor in zip(inputs, whole, strict=True):
+            static.copy_(tensor[:, :, token : token + 1])
+        graph.replay()
+        outs.append(out.clone())
+    outs.append(cache(*(tensor[:, :, 299:] for tensor in whole)))
+    assert_accurate(torch.cat(outs, dim=2), *whole, causal=True)
+
+
+def test_work_goes_on_the_current_stream(cuda):
+    q, k, v = (tensor.to(cuda) for tensor in make_inputs((9, 3, 64), 1, 500))
+    expected = fa.attention(q, k, v)
+    late_q = torch.zeros_like(q)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        out = fa.attention(late_q.copy_(q), k, v)
+    torch.cuda.synchronize()
+    assert same_bits(out, expected)
+
+
+@pytest.mark.parametrize("as_graph", [False, True])
+@pytest.mark.parametrize("writer", ["kernel", "copy", "other stream"])
+def test_a_launch_that_starts_early_sees_the_writes_before_it(cuda, writer, as_graph):
+    """The inputs are the last bytes of a long write, and NaN until it gets there."""
+    q, k, v = (tensor.to(cuda) for tensor in make_inputs((9, 3, 64), 1, 500))
+    source = torch.cat([q.new_zeros(1 << 26), q.flatten()])
+    written = torch.empty_like(source)
+    late_q = written[-q.numel() :].view_as(q)
+    expected, other = fa.attention(q, k, v), torch.cuda.Stream()
+
+    def step():
+        own = torch.cuda.current_stream()
+        written.fill_(torch.nan)
+        if writer == "kernel":
+            torch.mul(source, 1, out=written)
+        elif writer == "copy":
+            written.copy_(source)
+        else:
+            other.wait_stream(own)
+            with torch.cuda.stream(other):
+                torch.mul(source, 1, out=written)
+            fa.attention(q, k, v)  # lets the next launch start at once
+            own.wait_stream(other)
+        return fa.attention(late_q, k, v)
+
+    out = step()
+    if as_graph:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = step()
+        graph.replay()
+    assert same_bits(out, expected)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no NVIDIA GPU")
+def test_compiled_variants_are_kept_on_disk_and_a_damaged_one_is_replaced(tmp_path):
+    script = f"""
+import torch, torch_fm_attn
+torch.ops.fm_attn_internal.set_cuda_cache({str(tmp_path)!r})
+ones = torch.ones(1, 1, 1, 32, device="cuda")
+assert torch.equal(torch_fm_attn.attention(ones, ones, ones), ones)
+"""
+
+    def run():
+        subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+        (entry,) = tmp_path.iterdir()
+        return entry, os.stat(entry).st_mtime_ns
+
+    entry, written = run()
+    assert run() == (entry, written)
+    size = entry.stat().st_size
+    entry.write_bytes(entry.read_bytes()[: size // 2])
+    assert run()[0].stat().st_size == size

@@ -1,0 +1,78 @@
+"""What keeps an unknown Apple GPU from giving a wrong result or hanging the display."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, SIMULATED, assert_accurate, attend, make_inputs, same_bits
+
+import torch_fm_attn as fa
+from torch_fm_attn._extension.tuning import tuned
+
+needs_simulator = pytest.mark.skipif(not SIMULATED, reason="needs the simulator: use tests/simulate")
+
+DECODE_THEN_PREFILL = """
+import torch, torch_fm_attn
+for tokens in (1, 20, 20):
+    rows = torch.ones(1, 1, tokens, 64).to("mps")
+    try:
+        print(torch.equal(torch_fm_attn.attention(rows, rows, rows).cpu(), rows.cpu()))
+    except RuntimeError as error:
+        print(error)
+"""
+
+
+@pytest.mark.mps
+@needs_simulator
+@pytest.mark.parametrize(
+    ("setting", "value", "decode", "prefill"),
+    [
+        ("MACOS", "14", "True", "True"),
+        ("MAX_THREADS", "128", "allows only 128 threads in a threadgroup of decode", "True"),
+        ("SIMD_WIDTH", "64", "but this GPU's have 64", "but this GPU's have 64"),
+        ("MATRIX_LAYOUT", "other", "True", "in a layout that the prefill kernel does not know"),
+    ],
+)
+def test_a_different_gpu_works_or_is_refused_every_time(setting, value, decode, prefill):
+    environment = os.environ | {f"FM_ATTN_SIMULATED_{setting}": value}
+    printed = subprocess.check_output([sys.executable, "-c", DECODE_THEN_PREFILL], cwd=ROOT, env=environment, text=True)
+    for line, expected in zip(printed.splitlines(), (decode, prefill, prefill), strict=True):
+        assert expected in line
+
+
+def test_a_variant_that_does_not_compile_fails_alone_with_the_compilers_message(gpu):
+    inputs = make_inputs((9, 3, 64), 20, 30)
+    with tuned(keys=12), pytest.raises(RuntimeError, match=r"(?s)could not build prefill.*tiles are whole blocks"):
+        attend(gpu, *inputs)
+    assert_accurate(attend(gpu, *inputs), *inputs)
+
+
+@pytest.mark.parametrize("fitting", [0.5, 2, 7, 20])
+@pytest.mark.parametrize(("tokens", "splits"), [(1, 2), (70, 1)])
+def test_cutting_a_launch_changes_no_bit(gpu, tokens, splits, fitting):
+    """`fitting` is roughly how many threadgroups a command buffer takes, so that each axis of the grid is cut."""
+    inputs = [tensor.to(gpu) for tensor in make_inputs((9, 3, 64), tokens, 100, batch=5, peaked=True)]
+    with tuned(splits=splits, cores=1):
+        whole = fa.attention(*inputs, causal=True)
+        launch = fa.explain(*inputs).launches[0]
+        with tuned(products_per_core=fitting * max(launch.tile_rows, 16) * 128 * 100 / splits):
+            assert fa.explain(*inputs).launches[0].command_buffers > 1
+            assert same_bits(fa.attention(*inputs, causal=True), whole)
+
+
+@pytest.mark.mps
+@needs_simulator
+def test_each_piece_is_committed_and_none_is_waited_for():
+    import simulator
+
+    inputs = [tensor.to("mps") for tensor in make_inputs((9, 3, 64), 70, 100)]
+    fa.attention(*inputs)
+    before = simulator.counters()
+    fa.attention(*inputs)
+    with tuned(products_per_core=4e5, splits=1):
+        pieces = fa.explain(*inputs).launches[0].command_buffers
+        fa.attention(*inputs)
+    after = simulator.counters()
+    assert after.commits - before.commits == pieces > 1
+    assert after.synchronizations == before.synchronizations

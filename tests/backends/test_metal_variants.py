@@ -1,0 +1,26 @@
+"""Every kind of library that Apple's profile can choose is legal Metal."""
+
+import pytest
+from support import ROOT, SIMULATED
+from variants import covering_sources, macros_of
+
+SHARDS = 4  # so that test workers share the compilations
+
+
+@pytest.fixture(scope="module")
+def sources():
+    return covering_sources()
+
+
+def test_the_covering_set_has_every_kernel(sources):
+    kernels = {path.stem for path in (ROOT / "mps_ops" / "kernels").glob("*/*.metal")}
+    assert {macros_of(source)["KERNEL"] for source in sources} == kernels
+
+
+@pytest.mark.mps
+@pytest.mark.skipif(not SIMULATED, reason="needs the simulator's front end: use tests/simulate")
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_the_covering_set_passes_the_strict_front_end(sources, shard):
+    from simulator.compiler import compile_library
+
+    assert {compile_library(source).suffix for source in sources[shard::SHARDS]} == {".so"}

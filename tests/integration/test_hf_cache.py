@@ -1,0 +1,233 @@
+"""hf.Cache on tiny models, against eager attention."""
+
+import copy
+import re
+
+import pytest
+import torch
+import transformers
+from support import ROOT
+from support.hf import HOLES, STEPS, Spy, assert_close, compiling_afresh, eager, ours
+from support.tiny_models import VOCABULARY, WINDOW, generated_logits, left_padded
+from torch._dynamo.utils import counters
+
+import torch_fm_attn as fa
+from torch_fm_attn import hf
+
+
+@pytest.mark.parametrize("capacity", [None, 20])
+def test_a_decode_step_reads_nothing_back_and_copies_no_cache(gpu, capacity):
+    model = ours("gemma2", gpu)
+    inputs = {name: tensor.to(gpu) for name, tensor in left_padded(12).items()}
+    cache = hf.Cache(model.config, capacity)
+    with torch.no_grad():
+        model(**{name: tensor[:, :11] for name, tensor in inputs.items()}, past_key_values=cache)
+        stored = [(layer.store.keys if hasattr(layer, "store") else layer.keys).data_ptr() for layer in cache.layers]
+        with Spy() as spy:
+            model(inputs["input_ids"][:, 11:], attention_mask=inputs["attention_mask"], past_key_values=cache)
+    assert not {
+        "a copy to the host",
+        "aten::_local_scalar_dense",
+        "aten::item",
+        "aten::nonzero",
+        "aten::index_select",
+    } & set(spy.names)
+    assert [call["k"].data_ptr() for call in spy.calls] == stored
+    assert spy.calls[0]["k"].shape[2] == WINDOW + 16
+
+
+@pytest.mark.parametrize("capacity", [None, 20])
+@pytest.mark.parametrize("prompt_too", [True, False])
+def test_our_cache_under_autocast(capacity, prompt_too):
+    model, tokens = ours("gemma2"), torch.randint(2, VOCABULARY, (1, 9))
+    cache = hf.Cache(model.config, capacity)
+    with torch.no_grad():
+        with torch.autocast("cpu", torch.float16, enabled=prompt_too):
+            model(tokens[:, :6], past_key_values=cache)
+        with torch.autocast("cpu", torch.float16):
+            logits = torch.cat([model(part, past_key_values=cache).logits for part in tokens[:, 6:].split(2, 1)], 1)
+        expected = eager("gemma2")(tokens).logits[:, 6:]
+    torch.testing.assert_close(logits.float(), expected, rtol=0, atol=0.02 * expected.abs().max().item())
+    stored = [getattr(layer, "store", layer) for layer in cache.layers]
+    assert {rows.dtype for each in stored for rows in (each.keys, each.values)} == {
+        torch.float16 if prompt_too else torch.float32
+    }
+
+
+def test_a_cache_with_a_capacity_decodes_in_one_compiled_graph():
+    inputs, model = left_padded(11), ours("gemma2")
+    options = {"past_key_values": hf.Cache(model.config, 40), **compiling_afresh("aot_eager")}
+    assert_close(generated_logits(model, inputs, STEPS, **options), generated_logits(eager("gemma2"), inputs, STEPS))
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_a_compiled_forward_steps_through_a_ring():
+    torch.compiler.reset()
+    model, tokens = ours("gemma2"), torch.randint(2, VOCABULARY, (1, 26))
+    cache, step = hf.Cache(model.config, 26), torch.compile(model, backend="eager", fullgraph=True)
+    with torch.no_grad():
+        model(tokens[:, :20], past_key_values=cache)
+        logits = [step(token.clone(), past_key_values=cache).logits for token in tokens[:, 20:].split(1, dim=1)]
+        assert_close(torch.cat(logits, dim=1), eager("gemma2")(tokens).logits[:, 20:])
+
+
+def test_the_cache_refuses_other_attention_an_encoder_and_too_many_tokens():
+    with pytest.raises(ValueError, match=r"call hf\.enable"):
+        eager("mistral")(HOLES, past_key_values=hf.Cache(eager("mistral").config))
+    with pytest.raises(ValueError, match="decoder-only"):
+        hf.Cache(transformers.T5Config())
+    model = ours("llama")
+    with pytest.raises(ValueError, match="capacity of 8"):
+        model(HOLES, past_key_values=hf.Cache(model.config, 8))
+
+
+def test_a_growing_cache_outgrows_its_buffers_and_refuses_another_batch():
+    model, tokens = ours("llama"), torch.randint(2, VOCABULARY, (2, 300))
+    cache = hf.Cache(model.config)
+    with torch.inference_mode():
+        model(tokens[:, :3], past_key_values=cache)
+    with torch.no_grad():
+        logits = [model(chunk, past_key_values=cache).logits for chunk in tokens[:, 3:].split(99, dim=1)]
+        assert_close(torch.cat(logits, dim=1), eager("llama")(tokens).logits[:, 3:])
+        with pytest.raises(ValueError, match="has batch size"):
+            model(tokens[:1, :1], past_key_values=cache)
+
+
+def test_a_ring_refuses_a_ready_made_mask():
+    model = ours("mistral")
+    cache = hf.Cache(model.config)
+    model(HOLES, past_key_values=cache)
+    with pytest.raises(ValueError, match="ready-made mask"):
+        model(HOLES[:, :1], attention_mask=torch.zeros(1, 1, 1, 1), past_key_values=cache)
+
+
+def test_a_prefilled_ring_widens_for_long_drafts():
+    model, tokens = ours("gemma2"), torch.randint(2, VOCABULARY, (1, 75))
+    cache = hf.Cache(model.config)
+    with torch.no_grad():
+        model(tokens[:, :40], past_key_values=cache)
+        cache.layers[0].activate_past_recording(recurrent_states_to_keep=30)
+        model(tokens[:, 45:], past_key_values=cache)
+        cache.crop(-30)
+        assert_close(model(tokens[:, 40:41], past_key_values=cache).logits, eager("gemma2")(tokens).logits[:, 40:41])
+
+
+@pytest.mark.parametrize("capacity", [None, 20])
+def test_a_length_can_be_kept_and_cropped_back_to(capacity):
+    model = ours("gemma2")
+    cache = hf.Cache(model.config, capacity)
+    model(HOLES[:, :5], past_key_values=cache)
+    kept = cache.get_seq_length()
+    model(HOLES[:, 5:], past_key_values=cache)
+    cache.crop(kept - cache.get_seq_length())
+    assert cache.get_seq_length() == 5
+    cache.reset()
+    rows = HOLES if capacity else HOLES[:1]
+    assert_close(model(rows, past_key_values=cache).logits, eager("gemma2")(rows).logits)
+
+
+@pytest.mark.long
+def test_compiled_generation_with_a_chunked_prompt():
+    inputs, model = left_padded(11), ours("gemma2")
+    options = {"past_key_values": hf.Cache(model.config, 40), **compiling_afresh("eager", fullgraph=False)}
+    logits = generated_logits(model, inputs, 5, prefill_chunk_size=4, **options)
+    assert_close(logits, generated_logits(eager("gemma2"), inputs, 5))
+
+
+def test_generate_compiles_by_itself_on_a_real_gpu(cuda):
+    torch.compiler.reset()
+    inputs, model = left_padded(11), ours("gemma2", cuda)
+    logits = generated_logits(model, inputs, STEPS, past_key_values=hf.Cache(model.config, 40), disable_compile=False)
+    assert_close(logits, generated_logits(eager("gemma2"), inputs, STEPS))
+
+
+def test_a_prefilled_cache_can_be_copied_and_repeated():
+    model, tokens = ours("gemma2"), torch.randint(2, VOCABULARY, (1, 12))
+    cache = hf.Cache(model.config)
+    with torch.no_grad():
+        model(tokens[:, :10], past_key_values=cache)
+        repeated = copy.deepcopy(cache)
+        repeated.batch_repeat_interleave(3)
+        logits = model(tokens[:, 10:].expand(3, -1), past_key_values=repeated).logits
+        assert_close(logits, eager("gemma2")(tokens).logits[:, 10:].expand(3, -1, -1))
+    assert (cache.get_seq_length(), repeated.get_seq_length()) == (10, 12)
+
+
+def halve_values(layer):
+    layer.values = layer.values * 0.5
+
+
+def halve_in_place(layer):
+    layer.keys.mul_(0.5)
+
+
+def drop_the_first_token(layer):
+    layer.keys, layer.values = layer.keys[:, :, 1:], layer.values[:, :, 1:]
+
+
+def swap(layer):
+    layer.keys, layer.values = layer.values, layer.keys
+
+
+@pytest.mark.parametrize("edit", [halve_values, halve_in_place, drop_the_first_token, swap])
+@torch.no_grad()
+def test_an_edit_of_a_growing_layer_acts_as_on_the_stock_cache(edit):
+    model, tokens, logits = ours("llama"), torch.randint(2, VOCABULARY, (2, 12)), []
+    for cache in (hf.Cache(model.config), transformers.DynamicCache(config=model.config)):
+        model(tokens[:, :10], past_key_values=cache)
+        edit(cache.layers[0]), edit(cache.layers[1])
+        logits += [torch.cat([model(token, past_key_values=cache).logits for token in tokens[:, 10:].split(1, 1)], 1)]
+    assert_close(*logits)
+
+
+@torch.no_grad()
+def test_an_edit_of_any_other_layer_is_refused():
+    model = ours("gemma2")
+    cache = hf.Cache(model.config, 20)
+    model(HOLES, past_key_values=cache)
+    for layer in cache.layers:
+        with pytest.raises(ValueError, match="reads a cache layer's keys or values itself"):
+            halve_values(layer)
+        with pytest.raises(ValueError, match="cannot be set"):
+            layer.keys = torch.zeros(2, 1, 9, 8)
+
+
+def shallow_copy(cache):
+    twin = copy.copy(cache)
+    twin.layers = [copy.copy(layer) for layer in cache.layers]
+    return twin
+
+
+@pytest.mark.parametrize("duplicate", [shallow_copy, copy.deepcopy])
+@pytest.mark.parametrize("capacity", [None, 20])
+@torch.no_grad()
+def test_a_copy_and_its_original_leave_each_other_alone(capacity, duplicate):
+    model, tokens = ours("gemma2"), torch.randint(2, VOCABULARY, (1, 13))
+    for nth_cropped in range(2):
+        caches = [hf.Cache(model.config, capacity)]
+        model(tokens[:, :12], past_key_values=caches[0])
+        with torch.inference_mode():
+            caches.append(duplicate(caches[0]))
+        cropped = caches.pop(nth_cropped)
+        cropped.crop(-5)
+        model(tokens[:, :3], past_key_values=cropped)
+        assert_close(model(tokens[:, 12:], past_key_values=caches[0]).logits, eager("gemma2")(tokens).logits[:, 12:])
+
+
+@torch.no_grad()
+def test_keys_that_were_handed_out_stay_as_they_were():
+    model = ours("llama")
+    cache = hf.Cache(model.config)
+    model(HOLES, past_key_values=cache)
+    held = cache.layers[0].keys
+    before = held.clone()
+    cache.crop(-4)
+    model(HOLES[:, :4] + 7, past_key_values=cache)
+    assert torch.equal(held, before)
+
+
+def test_the_adapter_uses_no_private_member_of_kvcache():
+    private = {name for name in dir(fa.KVCache(1, 1, 8, sliding_window=2)) if re.fullmatch(r"_[a-z_]*[a-z]", name)}
+    code = "".join(path.read_text() for path in (ROOT / "torch_fm_attn" / "hf").glob("*.py"))
+    assert private & set(re.findall(r"(?<!self)\.(_\w+)", code)) == set()
+    assert "_step" in private

@@ -1,0 +1,62 @@
+"""The benchmarks run, and check what they time. No test depends on a time."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import ROOT, SIMULATED
+
+from benchmarks import patterns
+from benchmarks.groups import DENSE, Group
+from benchmarks.race import ACTIVATED, OURS, measure, race
+from benchmarks.results import Figure
+from benchmarks.storage import Paged, Ring
+from torch_fm_attn._tuner import workload as _workload
+from torch_fm_attn._tuner.workload import Workload
+
+HEADS = (4, 2, 64)
+
+
+@pytest.fixture(autouse=True)
+def _few_inputs(monkeypatch):
+    monkeypatch.setattr(_workload, "_MAX_INPUT_SETS", 2)
+
+
+@pytest.mark.parametrize(
+    ("workload", "peer"),
+    [
+        (Workload(HEADS, torch.float32, 48, 4), ACTIVATED),
+        (Workload(HEADS, torch.float32, 48, 48, trains=True), ACTIVATED),
+        (patterns.Patterned(HEADS, torch.float32, 48, 48, 2, pattern=patterns.left_padding(9)), ACTIVATED),
+        *((kind(HEADS, torch.float16, 48, batch=2), DENSE) for kind in (Paged, Ring)),
+        (Workload(HEADS, torch.float16, 48, batch=2, storage="int8"), DENSE),
+    ],
+    ids=str,
+)
+def test_each_kind_of_workload_passes_its_check_on_every_side(workload, peer):
+    assert {OURS, peer} <= measure(workload, "cpu").keys()
+
+
+def test_a_wrong_result_is_not_timed(monkeypatch):
+    monkeypatch.setattr(Workload, "ours", lambda workload, device: lambda q, k, v: q)
+    with pytest.raises(AssertionError, match="ours gives a wrong result"):
+        next(race(Group("Decode", [Workload(HEADS, torch.float32, 48)]), "cpu", quick=False))
+
+
+def test_a_missed_target_is_marked():
+    figures = Figure("ratio", 0.89, at_least=0.9), Figure("ratio", 0.9, at_least=0.9), Figure("spills", 4, at_most=0)
+    assert ["NOT MET" in str(figure) for figure in figures] == [True, False, True]
+
+
+@pytest.mark.mps
+@pytest.mark.skipif(not SIMULATED, reason="needs the simulator: use tests/simulate")
+def test_the_simulator_counts_apples_work_within_its_targets_and_times_nothing():
+    command = [sys.executable, "-m", "benchmarks", "--json"]
+    report = json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
+    rows = [row for section in report["sections"] for row in section["rows"]]
+    bounded = [figure for row in rows for figure in row["figures"] if figure["at_most"]]
+    assert len(bounded) > 20
+    assert all(0 < figure["value"] <= figure["at_most"] for figure in bounded)
+    assert not any(row["microseconds"] for row in rows)

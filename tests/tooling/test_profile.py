@@ -1,0 +1,197 @@
+"""Tuned profiles: saving, loading, and what a bad file does."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ROOT, check_attention, make_inputs
+
+import torch_fm_attn as fa
+from torch_fm_attn._extension import profile as _profile
+from torch_fm_attn._extension.profile import Profile, StockWin
+from torch_fm_attn._sdpa import fallback as _fallback
+
+# Users have such files. This one must load in every release.
+FORMAT_1 = """{
+ "format": 1, "hardware": "%s", "decode_rows": [2, 8, 8],
+ "rules": [{"kernel": "prefill", "element_bytes": 2, "head_size": 64, "rows": 2147483647, "only_quantised": false,
+            "heads_from": 0, "heads_below": 2147483647, "simdgroup_rows": 16, "simdgroups": 1, "keys": 16, "buffers": 2,
+            "registers": 128, "min_split_keys": 128, "threadgroups_per_core": 3.2}],
+ "stock_wins": [{"dtype": "float16", "head_size": 64, "trains": false, "from_tokens": 20}]
+}"""
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FM_ATTN_PROFILES", str(tmp_path))
+    yield
+    for device in _profile.DEVICES:
+        _profile.use(device, None)
+
+
+@pytest.fixture(params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("mps", "cuda")])
+def own_gpu(request):
+    """With its own profile, which is what a saved one replaces."""
+    if not torch.get_device_module(request.param).is_available():
+        pytest.skip(f"no {request.param} device")
+    return request.param
+
+
+def first_launch(device):
+    return fa.explain(*(rows.to(device) for rows in make_inputs((3, 1, 64), 1, 40, dtype=torch.float16))).launches[0]
+
+
+def load(device, text, encoding="utf-8"):
+    _profile.path_for(device).write_text(text, encoding=encoding)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        _profile.load_saved()
+        launches = [first_launch(device) for _ in range(2 * (device != "cpu"))]
+    return launches, [str(warning.message) for warning in caught]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_format_1_file_decides_the_plan(own_gpu, encoding):
+    (launch, _), messages = load(own_gpu, (FORMAT_1 % _profile.identity(own_gpu)).replace("\n", "\r\n"), encoding)
+    assert (launch.kernel, launch.tile_rows, launch.tile_keys, messages) == ("prefill", 16, 16, [])
+    check_attention(own_gpu, *make_inputs((3, 1, 64), 1, 40, dtype=torch.float16, peaked=True))
+
+
+@pytest.mark.parametrize(("most_keys", "applies"), [(39, False), (40, True)])
+def test_a_rule_may_be_for_short_caches_only(own_gpu, most_keys, applies):
+    text = FORMAT_1.replace('"heads_from"', f'"most_keys": {most_keys}, "heads_from"')
+    (launch, _), messages = load(own_gpu, text % _profile.identity(own_gpu))
+    assert (launch.tile_keys == 16, messages) == (applies, [])
+
+
+def test_the_defaults_survive_saving_and_loading(own_gpu):
+    profile = dataclasses.replace(_profile.built_in(own_gpu), stock_wins=(StockWin("float32", 64, True, None),))
+    path = _profile.save(own_gpu, profile)
+    assert _profile.parse(path.read_bytes()) == profile
+    before = first_launch(own_gpu)
+    assert load(own_gpu, path.read_text()) == ([before, before], [])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"format": 1', '"format": 2', "its format is 2"),
+        ('"format": 1,', "", "it has no 'format'"),
+        ("20}]\n}", "", "Expecting value"),
+        ('"keys": 16', '"keys": 12', "out of range in keys"),
+        ('"keys": 16', '"keys": "many"', "keys is 'many'"),
+        ('"keys": 16,', "", "keys"),
+        ("3.2", "NaN", "its split target"),
+        ('"prefill"', '"refill"', "no kernel 'refill'"),
+        ('64, "rows": 2147483647', '576, "rows": 9', "its threadgroup memory"),
+        ("[2, 8, 8]", "[2]", "decode_rows has 1 entries"),
+        ("[2, 8, 8]", '"999"', "cannot be interpreted as an integer"),
+    ],
+)
+def test_a_bad_file_gives_one_warning_and_the_defaults(own_gpu, old, new, cause):
+    before = first_launch(own_gpu)
+    text = FORMAT_1.replace(old, new) % _profile.identity(own_gpu)
+    text = text.replace('"simdgroups": 1', '"simdgroups": 8') if "memory" in cause else text
+    launches, (message,) = load(own_gpu, text)
+    assert launches == [before, before]
+    assert cause in message
+    assert str(_profile.path_for(own_gpu)) in message
+    assert _profile.in_use(torch.device(own_gpu)) is None
+
+
+def test_a_rule_must_fit_the_widest_slab_of_values(own_gpu):
+    """Values of the rule's own head size are cut into narrower slabs than those of 256 columns."""
+    head_size, simdgroups = {"mps": (272, 2), "cuda": (576, 4)}[own_gpu]
+    text = FORMAT_1.replace('64, "rows"', f'{head_size}, "rows"').replace('groups": 1', f'groups": {simdgroups}')
+    _, (message,) = load(own_gpu, text % _profile.identity(own_gpu))
+    assert "its threadgroup memory" in message
+
+
+@pytest.mark.mps
+@pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no mps device")
+def test_a_mac_refuses_a_rule_that_prefetches():
+    _, (message,) = load("mps", FORMAT_1.replace('"buffers": 2', '"buffers": 4') % _profile.identity("mps"))
+    assert "out of range in buffers" in message
+
+
+def test_another_gpus_file_gives_one_warning_and_the_defaults(own_gpu, capfd):
+    """The extension prints it, at the first call."""
+    before = first_launch(own_gpu)
+    launches, messages = load(own_gpu, FORMAT_1 % "Apple M1, 8 cores")
+    assert launches == [before, before]
+    assert "".join([*messages, capfd.readouterr().err]).count("it was made for Apple M1, 8 cores") == 1
+    assert _profile.in_use(torch.device(own_gpu)) is None
+
+
+@pytest.mark.mps
+@pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no mps device")
+def test_a_mac_hands_over_only_calls_like_those_that_were_measured():
+    def goes_to_stock(tokens, keys, dim):
+        q, k = (torch.empty(1, 1, length, dim, dtype=torch.float16, device="mps") for length in (tokens, keys))
+        return _fallback.why_slower(q, k, k, None, 0.0) is not None
+
+    load("mps", FORMAT_1 % _profile.identity("mps"))
+    calls = (20, 20, 64), (19, 20, 64), (20, 20, 32), (2048, 2049, 64)
+    assert [goes_to_stock(*call) for call in calls] == [True, False, False, False]
+
+
+@pytest.mark.parametrize("text", ["", "[]", "null", "\x00", FORMAT_1 % "another CPU"], ids=range(5))
+def test_a_bad_file_for_the_cpu_gives_one_warning(text):
+    assert len(load("cpu", text)[1]) == 1
+    assert _profile.in_use(torch.device("cpu")) is None
+
+
+def test_a_failed_save_keeps_the_old_file(monkeypatch):
+    path = _profile.save("cpu", Profile("the old one"))
+
+    def write_a_part(draft, text):
+        draft.write_bytes(text[:9].encode())
+        raise OSError("the disk is full")
+
+    monkeypatch.setattr(type(path), "write_text", write_a_part)
+    with pytest.raises(OSError, match="full"):
+        _profile.save("cpu", Profile("the new one"))
+    assert json.loads(path.read_bytes())["hardware"] == "the old one"
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_later_process_leaves_to_stock_what_the_profile_says():
+    _profile.path_for("cpu").write_text(FORMAT_1 % _profile.identity("cpu"))
+    script = """if True:
+        import torch, torch_fm_attn as fa
+        fa.activate(log=True)
+        for tokens, dtype in (20, torch.float16), (19, torch.float16), (20, torch.float32):
+            torch.nn.functional.scaled_dot_product_attention(*[torch.ones(1, 1, tokens, 32, dtype=dtype)] * 3)
+    """
+    log = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True).stderr
+    decisions = [line.partition(" -> ")[2] for line in log.splitlines() if " -> " in line]
+    assert decisions == ["stock SDPA, as the device's profile says that it is faster", *["torch_fm_attn"] * 2]
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no NVIDIA GPU")
+def test_long_float32_training_stays_here_on_nvidia():
+    """With grouped heads, stock would hold every score."""
+
+    def goes_to_stock(tokens):
+        q, k = (torch.empty(1, heads, tokens, 256, device="cuda", requires_grad=True) for heads in (2, 1))
+        return _fallback.why_slower(q, k, k, None, 0.0) is not None
+
+    assert [goes_to_stock(tokens) for tokens in (127, 128, 4096, 4097)] == [False, True, True, False]
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no NVIDIA GPU")
+def test_nvidias_profile_leaves_long_plain_prefill_to_stock():
+    q = torch.randn(1, 2, 512, 64, dtype=torch.float16, device="cuda")
+    assert _fallback.why_slower(q, q, q, None, 0.0)
+    assert not _fallback.why_slower(q[:, :, :1], q, q, None, 0.0)
+    assert not _fallback.why_slower(q, q, q, q[..., :1] > 0, 0.0)
+    expected = F.scaled_dot_product_attention(q, q, q)
+    with fa.activate():
+        assert torch.equal(F.scaled_dot_product_attention(q, q, q), expected)

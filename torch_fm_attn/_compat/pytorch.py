@@ -1,0 +1,104 @@
+"""PyTorch's private names. Tried with 2.11 and 2.13."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+any_requires_grad = torch._C._any_requires_grad
+below_autograd = torch._C._AutoDispatchBelowAutograd
+is_transformed = torch._C._are_functorch_transforms_active
+leaves_of = torch.utils._pytree.tree_leaves
+unregister = torch.library.Library._destroy
+
+# Each is one native call, so no interrupt can fall between two of its tensors.
+copy_all = torch._foreach_copy_
+zero_all = torch._foreach_zero_
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_in_gradient_transform() -> bool:
+    """Whether torch.func's grad, vjp or jacrev is around the call."""
+    transforms = [interpreter.key() for interpreter in torch._C._functorch.get_interpreter_stack()]
+    return torch._C._functorch.TransformType.Grad in transforms
+
+
+def is_traced() -> bool:
+    """Whether anything may record or transform the ops that are called."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or is_transformed()
+    )
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def without_wrapper(op: Any) -> Any:
+    """What calling the op calls. Dynamo cannot trace it."""
+    return op._op
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """A count of the writes to the tensor, or None for one that keeps none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def count_tensors_sharing(tensor: Tensor) -> int:
+    """How many tensors have its storage, itself included."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` holds it too
+
+
+def example_of(symbolic: torch.SymInt | torch.SymFloat) -> Any:
+    """The value that it is being traced with, or None if it depends on data. This adds no guard."""
+    return symbolic.node.hint
+
+
+def break_graph(reason: str) -> None:
+    torch._dynamo.graph_break(msg=reason)
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    torch._dynamo.mark_static_address(tensor)
+
+
+def forget_compiled_graphs() -> None:
+    if "torch._dynamo" in sys.modules:  # it takes a second to import
+        torch.compiler.reset()
+
+
+@functools.cache
+def teach_inductor_storage_offsets() -> None:
+    """Inductor 2.13 takes a symbolic storage offset for 0, so a write to `caches[1]` would land in `caches[0]`."""
+    from torch._inductor.lowering import register_lowering
+    from torch._inductor.virtualized import V
+
+    @register_lowering(torch.ops.aten.sym_storage_offset.default, type_promotion_kind=None)
+    def _(view: object) -> object:
+        offset = V.graph.current_node.meta["val"]
+        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+
+
+class BufferModule(nn.Module):
+    """A module with direct access to its buffers, and a say in how `to` and its kin convert them."""
+
+    def _buffer_table(self) -> dict[str, Any]:
+        """The module's own table. Finding a buffer as an attribute takes a microsecond."""
+        return self._buffers
+
+    def _converted(self, buffer: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+        return convert(buffer)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        return super()._apply(lambda buffer: self._converted(buffer, fn), recurse)

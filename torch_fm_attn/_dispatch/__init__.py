@@ -1,0 +1,3 @@
+"""From Python arguments to the ops. Importing this package registers the ops' fake and autograd rules."""
+
+from . import autograd, fakes  # noqa: F401

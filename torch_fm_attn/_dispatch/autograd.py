@@ -1,0 +1,62 @@
+"""The gradients of the two attention ops.
+
+`row_max` counts as a constant, so the lse's gradient arrives through `row_log_sum`.
+"""
+
+import math
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .. import _extension  # noqa: F401
+from .._compat.pytorch import argument_names
+from .arguments import is_dtensor
+
+
+def _sinks_gradient(sinks: Tensor, row_max: Tensor, row_log_sum: Tensor, row_delta: Tensor) -> Tensor:
+    """The statistics are [B, H, T] or [H, tokens]. A row with no logit at all would subtract -inf from -inf."""
+    probabilities = (sinks.float().unsqueeze(1) - row_max - row_log_sum).exp()
+    by_head = (probabilities * row_delta).masked_fill(row_max == -math.inf, 0).sum(dim=-1)
+    return -(by_head.sum(dim=0) if by_head.dim() == 2 else by_head).to(sinks.dtype)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*output, *(given if isinstance(given, Tensor) else None for given in inputs))
+    ctx.constants = [None if isinstance(given, Tensor) else given for given in inputs]
+
+
+def _refuse_second_order(ctx: Any, *gradients: Tensor) -> NoReturn:
+    raise NotImplementedError("torch_fm_attn has no second derivative: its backward pass is one fused op")
+
+
+def _register(name: str) -> None:
+    forward_op, backward_op = (getattr(torch.ops.fm_attn, op).default for op in (name, f"{name}_backward"))
+    names = argument_names(forward_op)
+
+    def backward(ctx: Any, grad_out: Tensor | None, _: None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        out, row_max, row_log_sum, *tensors = ctx.saved_tensors
+        inputs = [known if tensor is None else tensor for tensor, known in zip(tensors, ctx.constants, strict=True)]
+        # The dispatcher leaves out trailing arguments that have their defaults, so names can outnumber needs.
+        needs = dict(zip(names, ctx.needs_input_grad, strict=False))
+        if needs.get("alibi_slopes"):
+            raise ValueError("alibi_slopes requires a gradient, but slopes are constants: detach() it")
+        mask_shape = inputs[names.index("mask")].shape if needs.get("mask") else None
+        grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+        run = backward_op
+        if is_dtensor(out):
+            from .sharding import sharded_backward as run
+        *rows, row_delta, grad_mask = run(grad_out, grad_lse, out, row_max, row_log_sum, mask_shape, *inputs)
+        gradients = dict(zip("qkv", rows, strict=True), mask=grad_mask)
+        if needs.get("sinks"):
+            gradients["sinks"] = _sinks_gradient(inputs[names.index("sinks")], row_max, row_log_sum, row_delta)
+        return tuple(gradients[name] if needed else None for name, needed in needs.items())
+
+    torch.library.register_autograd(forward_op, backward, setup_context=_save)
+    torch.library.register_autograd(backward_op, _refuse_second_order)
+
+
+_register("attention")
+_register("varlen_attention")

@@ -1,0 +1,54 @@
+"""Calls the attention ops, by the fastest route that autograd and tracing allow."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat.pytorch import below_autograd, is_in_gradient_transform, is_traced, is_transformed, without_wrapper
+from .arguments import flag, is_dtensor, needs_gradient
+from .kv_view import KVView, view_arguments
+from .options import Options, option_arguments
+
+_attention_op = torch.ops.fm_attn.attention.default
+_output_only_op = without_wrapper(torch.ops.fm_attn_internal.attention.default)
+
+
+def op_arguments(q: Tensor, kv: KVView, options: Options) -> dict[str, Any]:
+    """What the attention op takes after q, k and v."""
+    return option_arguments(options, q) | view_arguments(kv)
+
+
+def attend(q: Tensor, kv: KVView, options: Options, return_lse: bool = False) -> Any:
+    k, v, named = kv.k, kv.v, op_arguments(q, kv, options)
+    if return_lse is not False or is_traced() or type(q) is not Tensor or needs_gradient(q, k, v, *named.values()):
+        return run_public_op(_attention_op, (q, k, v), named, return_lse)
+    return _output_only_op(q, k, v, **named)
+
+
+def run_public_op(op: Any, inputs: tuple[Any, ...], named: dict[str, Any], return_lse: bool) -> Any:
+    """For `attention` and `varlen_attention`, which give the output and two statistics."""
+    wants_lse = flag("return_lse", return_lse)
+    if _may_skip_autograd(*inputs, *named.values()):
+        with below_autograd():  # the autograd rule is Python, and costs more than the op itself
+            out, row_max, row_log_sum = op(*inputs, **named)
+    else:
+        out, row_max, row_log_sum = op(*inputs, **named)
+    if type(out) is not Tensor and is_dtensor(out):
+        from .sharding import in_declared_order
+
+        out = in_declared_order(out)
+    return (out, row_max + row_log_sum) if wants_lse else out
+
+
+def _may_skip_autograd(*arguments: object) -> bool:
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+        return False
+    if not is_transformed():  # under vmap a tensor hides that it requires a gradient
+        return not needs_gradient(*arguments)
+    # PyTorch cannot apply these to an op's registered rule, and its own message does not say so.
+    if torch.is_grad_enabled() and is_in_gradient_transform():
+        raise NotImplementedError(
+            "torch_fm_attn does not work under torch.func's grad, vjp or jacrev: use backward() or torch.autograd.grad"
+        )
+    return False

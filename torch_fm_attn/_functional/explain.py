@@ -1,0 +1,87 @@
+"""`explain`, and the plans that it returns."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._dispatch.arguments import autocast_dtype, flag, require_tensors
+from .._dispatch.call import op_arguments
+from .._dispatch.kv_view import KVView
+from .._dispatch.options import Options
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch. The grid counts threadgroups, and a tile is what one of them takes in a step."""
+
+    kernel: str
+    grid: tuple[int, int, int]
+    threads: int
+    threadgroup_bytes: int
+    tile_rows: int
+    tile_keys: int
+    command_buffers: int
+    variant: tuple[int, ...] = field(repr=False)  # opaque: equal for launches that share compiled code
+    rule: int = field(default=-1, repr=False, compare=False)  # which of its kernel's rules in the profile it follows
+
+    def __str__(self) -> str:
+        tile = f"tile {self.tile_rows} rows x {self.tile_keys} keys, " if self.tile_rows else ""
+        grid = " x ".join(map(str, self.grid))
+        memory = f"{self.threadgroup_bytes} bytes of threadgroup memory"
+        cut = f", in {self.command_buffers} command buffers" if self.command_buffers > 1 else ""
+        return f"{self.kernel}: {tile}grid {grid}, {self.threads} threads, {memory}{cut}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a call would do. `copies` names the inputs that would be copied first, for their layout."""
+
+    profile: str
+    launches: tuple[Launch, ...]
+    splits: int
+    scratch_bytes: int
+    copies: tuple[str, ...]
+
+    def __str__(self) -> str:
+        if self.profile == "cpu":
+            lines = [f"cpu: blockwise C++ on up to {torch.get_num_threads()} threads, with no kernel launch"]
+        else:
+            lines = [f"{self.profile} profile: splits {self.splits}, scratch {self.scratch_bytes} bytes"]
+        lines += [f"  {launch}" for launch in self.launches]
+        lines.append(f"  copied first: {', '.join(self.copies) or 'nothing'}")
+        return "\n".join(lines)
+
+
+def parse_plan(text: str) -> Plan:
+    def frozen(fields: dict[str, object]) -> object:
+        values = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+        return (Launch if "kernel" in values else Plan)(**values)  # type: ignore[arg-type]
+
+    plan: Plan = json.loads(text, object_hook=frozen)
+    return plan
+
+
+def _as_autocast_would_give(tensor: Tensor) -> Tensor:
+    dtype = autocast_dtype(tensor)
+    return tensor if dtype in (None, tensor.dtype) else torch.empty_like(tensor, dtype=dtype)
+
+
+def plan_of(q: Tensor, kv: KVView, options: Options, backward: bool = False) -> Plan:
+    op = torch.ops.fm_attn_internal.explain_backward if backward else torch.ops.fm_attn_internal.explain
+    return parse_plan(op(q, kv.k, kv.v, **op_arguments(q, kv, options)))
+
+
+def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Any) -> Plan:
+    """Says how `attention` would carry out this call, without running it. It raises what `attention` would."""
+    require_tensors(q=q, k=k, v=v)
+    flag("return_lse", return_lse)  # it changes no launch
+    kv_len, block_table = options.pop("kv_len", None), options.pop("block_table", None)
+    if block_table is None:
+        q, k, v = map(_as_autocast_would_give, (q, k, v))
+    elif autocast_dtype(q) is not None:
+        q = torch.empty_like(q, dtype=k.dtype)
+    unused_seed = torch.empty((), dtype=torch.int64, device=q.device)  # so that none is drawn
+    return plan_of(q, KVView(k, v, kv_len, block_table), Options(**options, dropout_seed=unused_seed))

@@ -1,0 +1,1 @@
+"""`KVCache`, and the parts that it is made of."""

@@ -1,0 +1,231 @@
+"""What a cache does. Every call that appends or attends is one `cache_step` op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat.pytorch import argument_names, copy_all, zero_all
+from .._dispatch.arguments import are_plain, as_stored, flag, integer_in, needs_gradient, require_rank, tensor
+from .._dispatch.inference_only import depending_on, detached
+from .._dispatch.kv_view import KVView
+from .._dispatch.options import Options, option_arguments
+from .._extension.limits import MAX_RING_POSITION, MAX_TOKENS
+from . import rows
+from .padding import is_padded, padded, trimmed
+from .state import CacheState
+
+_step_op = torch.ops.fm_attn.cache_step.default
+_OPTIONS = {"window_size", "return_lse", *(name for name in Options._fields if name in argument_names(_step_op))}
+
+
+class KVCache(CacheState):
+    """The keys and values of one attention layer, appended in place. For inference.
+
+    `cache(q, k, v)` appends k and v [B, Hkv, T, D], then attends causally. All batch rows advance together: pad on the
+    left and pass `kv_start`. A call that raises or is interrupted happens whole or not at all.
+
+    Args:
+        capacity: With None the cache grows as needed, in eager mode only. With a number its buffers never move, so one
+            compiled graph or CUDA graph serves every step. An eager append past it raises. Inside a graph the excess
+            tokens are dropped but counted, and the output is NaN until a `rollback` or `reset`.
+        value_dim: The values' head size, if it is not `head_dim`.
+        sliding_window: Makes the cache a ring, in which each query sees itself and the `sliding_window - 1` tokens
+            before it, at any length. `capacity` then defaults to 16 more, and bounds how far back `rollback` and
+            `attend` can go.
+        quantize: With "int8", keys and values are stored in 8 bits, which the kernels read directly. q, k, v and the
+            output still have `dtype`.
+
+    Attributes:
+        length: An int32 scalar on the device: the tokens appended so far.
+    """
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+        """Appends k and v, then attends q with `attend`'s options."""
+        if not self._takes_as_they_are(q, k, v):
+            q, k, v = self._as_stored("q", q), self._as_stored("k", k), self._as_stored("v", v)
+        return self._step(q, k, v, options)
+
+    def append(self, k: Tensor, v: Tensor) -> None:
+        """Appends k [B, Hkv, T, D] and v [B, Hkv, T, Dv]."""
+        if not self._takes_as_they_are(k, k, v):
+            k, v = self._as_stored("k", k), self._as_stored("v", v)
+        self._step(None, k, v, {})
+
+    def attend(self, q: Tensor, **options: Any) -> Any:
+        """Attends q [B, H, T, D], the last T tokens appended.
+
+        The options are `attention`'s `scale`, `softcap`, `sinks`, `alibi_slopes`, `kv_start` and `return_lse`. Without
+        a ring there are also `window_size`, and a `mask` whose last dimension covers at least the tokens so far.
+        """
+        return self._step(self._as_stored("q", q), None, None, options)
+
+    def rollback(self, n: int) -> None:
+        """Forgets the last n tokens."""
+        n, length = integer_in("n", n, 0), self._known_length()
+        ring = self._ring(length) if self.sliding_window else None
+        if length is None:
+            is_possible = self.length >= n
+            if ring:
+                is_possible = is_possible & ring.holds_window_of(self.length - n)
+                self._oldest.clamp_(min=self.length - ring.slots)
+            self.length.copy_((self.length - n).where(is_possible, -1))
+            return
+        if n > length:
+            raise ValueError(f"n is {n}, but the cache holds only {length} tokens")
+        if ring:
+            if not ring.holds_window_of(length - n):
+                longest = length - ring.first_held() - ring.window + 1
+                raise ValueError(
+                    f"n is {n}, but the ring's capacity of {ring.slots} allows a rollback of only {longest} here"
+                )
+            self._host_oldest.note(self._oldest.fill_(ring.first_held()), ring.first_held())
+        self._host_length.note(self.length.sub_(n), length - n)
+
+    def reset(self) -> None:
+        """Forgets every token, and keeps the buffers."""
+        is_eager = not self._joins_graph(self.length)
+        zero_all([self.length, self._oldest] if self.sliding_window else [self.length])
+        if is_eager:
+            self._note_empty()
+
+    def reorder(self, indices: Tensor | list[int]) -> None:
+        """Makes batch row i what row `indices[i]` was, as in beam search. Repeats are allowed.
+
+        Another number of indices becomes the batch size. That moves the buffers, so a graph cannot do it.
+        """
+        indices, length = torch.as_tensor(indices), self._known_length()
+        if indices.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"indices has dtype {indices.dtype}, but it must be int32 or int64")
+        require_rank("indices", indices, "rows")
+        is_valid = (indices >= 0) & (indices < self.batch)
+        if length is not None and indices.is_cpu and not is_valid.all():
+            raise ValueError(f"indices is {indices.tolist()}, but each must be from 0 to {self.batch - 1}")
+        # Indices on a GPU are not read back, so there a bad one makes its row NaN.
+        choice = indices.clamp(0, self.batch - 1).to(self.keys.device), is_valid.to(self.keys.device)
+        if len(indices) == self.batch:
+            live = [part[:, :, :length] for part in self._rows().values()]
+            copy_all(live, [rows.selected(part, *choice) for part in live])
+        elif length is None:
+            raise ValueError(f"indices has {len(indices)} entries, but a graph must keep the batch size, {self.batch}")
+        else:
+            with torch.inference_mode(False):
+                self._use({name: rows.selected(part, *choice) for name, part in self._rows().items()})
+
+    def reserve(self, capacity: int) -> None:
+        """Makes room for at least this many tokens, and keeps those that it holds. The buffers move if they grow."""
+        slots, length, held = integer_in("capacity", capacity, 0, MAX_TOKENS), self.num_tokens, None
+        if slots <= self.keys.shape[2]:
+            return
+        if self.sliding_window:
+            held = range(self._ring(length).first_held(), length)
+            self._host_oldest.note(self._oldest.fill_(held.start), held.start)
+        elif length > self.keys.shape[2]:
+            raise ValueError(f"the cache has dropped tokens past its capacity of {self.capacity}: roll them back first")
+        with torch.inference_mode(False):
+            self._use({name: rows.with_slots(part, slots, held) for name, part in self._rows().items()})
+
+    def view(self) -> KVView:
+        """The buffers as they lie, with no copy. Head sizes are padded with zeros to a multiple of 8."""
+        buffers = self._buffer_table()
+        keys, values, *exponents = (buffers[name] for name in rows.NAMES)
+        return KVView(keys, values, buffers["length"], None, bool(self.sliding_window), *exponents)
+
+    def recent(self, n: int, k: Tensor | None = None, v: Tensor | None = None) -> KVView:
+        """A dense copy of the last n tokens, oldest first. Any k and v follow them, as the cache would store them."""
+        length, slots = self._known_length(), self.keys.shape[2]
+        first_held = self._ring(length).first_held() if self.sliding_window and length is not None else 0
+        n = integer_in("n", n, 0, slots if length is None else length - first_held)
+        new = [] if k is v is None else detached([self._as_stored("k", k), self._as_stored("v", v)])
+        places = torch.arange(-n, new[0].shape[2] if new else 0, device=self.length.device) + self.length
+        keys, values, *exponents = (part.index_select(2, places % slots) for part in self._rows().values())
+        if new:
+            torch.ops.fm_attn.cache_append.default(*new, keys, values, n, None, False, None, *exponents)
+        return KVView(keys, values, None, None, False, *exponents)
+
+    def _takes_as_they_are(self, q: Any, k: Any, v: Any) -> bool:
+        """Whether `_as_stored` has nothing to do that the op does not. It takes a fraction of the time."""
+        return (
+            are_plain(q, k, v)
+            and q.dtype == k.dtype == self._buffer_table()["_number"].dtype
+            and q.ndim == k.ndim == 4
+            and not is_padded(self.head_dim, self.value_dim)
+        )
+
+    def _as_stored(self, name: str, given: Any) -> Tensor:
+        """q, k or v in the storage's form. Under autocast that includes its dtype, which autocast never changes."""
+        require_rank(name, tensor(name, given), "B", "heads", "T", "D")
+        given = as_stored(given, self._number)
+        if given.dtype != self.dtype:
+            raise TypeError(f"{name} has dtype {given.dtype}, but it must match the cache's, {self.dtype}")
+        return padded(name, given, self.value_dim if name == "v" else self.head_dim)
+
+    def _step(self, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
+        """Without q it only appends, and without k and v it only attends."""
+        buffers, window = self._buffer_table(), self.sliding_window or 0
+        keys, counter, tokens = buffers["keys"], buffers["length"], 0 if k is None else k.shape[2]
+        # Attending dense storage needs no length, which is not worth a wait for the GPU.
+        length = None if k is None and not window and self._host_length.in_graph else self._known_length()
+        if k is not None and length is not None and length + tokens > (MAX_RING_POSITION if window else keys.shape[2]):
+            return self._make_room_and_step(q, k, v, options)
+        is_held = self._holds_window_of(q.shape[2], length, tokens) if window and q is not None else None
+        is_odd = is_padded(self.head_dim, self.value_dim)
+        lse, named = self._lse_and_arguments(q, options) if options or is_odd else (None, {})
+
+        inputs = q, k, v, *named.values()
+        has_gradient = needs_gradient(*inputs)
+        if has_gradient:
+            (q, k, v), named = detached(inputs[:3]), dict(zip(named, detached(named.values()), strict=True))
+        stored = keys, buffers["values"], buffers["key_exponents"], buffers["value_exponents"]
+        out = _step_op(q, k, v, *stored, counter, buffers["_next_length"], length, window, lse, **named)
+        if k is not None and length is not None:
+            self._host_length.note(counter, length + tokens)
+        if q is None:
+            return None
+
+        out = trimmed(out, self.value_dim) if is_odd else out
+        if is_held is not None:
+            out, lse = out.where(is_held, torch.nan), None if lse is None else lse.where(is_held, torch.nan)
+        result = out if lse is None else (out, lse)
+        return depending_on(result, *inputs) if has_gradient else result
+
+    def _lse_and_arguments(self, q: Any, given: dict[str, Any]) -> tuple[Tensor | None, dict[str, Any]]:
+        """A tensor for the lse if it is wanted, and the op's options."""
+        if not given.keys() <= _OPTIONS:
+            unknown = min(given.keys() - _OPTIONS)
+            raise TypeError(f"{unknown} is given, but a cache's options are {', '.join(sorted(_OPTIONS))}")
+        wants_lse = "return_lse" in given and flag("return_lse", given.pop("return_lse"))
+        if given.get("scale") is None and is_padded(self.head_dim, self.head_dim):
+            given["scale"] = self.head_dim**-0.5  # not the padded size's
+        lse = q.new_empty(q.shape[:3], dtype=torch.float32) if wants_lse else None
+        return lse, option_arguments(Options(**given), q)
+
+    def _holds_window_of(self, queries: int, length: int | None, tokens: int) -> Tensor | None:
+        """Refuses queries whose keys the ring has overwritten. A graph cannot raise, so there it gives a flag."""
+        if queries <= tokens:
+            return None
+        ring = self._ring(length, tokens)
+        is_held = ring.holds_window_of(ring.length - queries)
+        if length is not None and not is_held:
+            raise ValueError(
+                f"q has {queries} tokens, but a ring of capacity {ring.slots} no longer holds the first one's window: "
+                "attend as you append, with cache(q, k, v), or raise the capacity"
+            )
+        return is_held if length is None else None
+
+    def _make_room_and_step(self, q: Any, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
+        """Growing comes first and keeps every token, so the cache is whole wherever this stops."""
+        before, tokens = self._rows(), k.shape[2]
+        limit = MAX_RING_POSITION if self.sliding_window else self.capacity or MAX_TOKENS
+        if self.num_tokens + tokens > limit:
+            length = self._host_length.note(self.length, int(self.length))  # the device has the last word
+            if length + tokens > limit:
+                bound = limit if self.sliding_window else f"its capacity of {limit}"
+                raise ValueError(f"the cache holds {length} tokens, so {tokens} more would pass {bound}")
+        if self._grows:
+            self.reserve(rows.grown_capacity(self.num_tokens + tokens))
+        try:
+            return self._step(q, k, v, options)
+        except (TypeError, ValueError):  # the op refuses before it writes
+            self._use(before)
+            raise

@@ -1,0 +1,47 @@
+"""The tensors that hold a cache's keys and values. Each is [B, Hkv, slots, columns]."""
+
+import torch
+from torch import Tensor
+
+from .._extension.limits import MAX_TOKENS
+from ..reference import CODE_GROUP, NAN_EXPONENT
+
+NAMES = ("keys", "values", "key_exponents", "value_exponents")
+_NAN_BY_DTYPE = {torch.int8: 0, torch.uint8: NAN_EXPONENT}
+
+
+def checked_quantize(quantize: str | None) -> str | None:
+    if quantize not in (None, "int8"):
+        raise ValueError(f"quantize is {quantize!r}, but it must be 'int8' or None")
+    return quantize
+
+
+def empty(like: Tensor, shape: tuple[int, ...], quantize: str | None) -> tuple[Tensor, Tensor | None]:
+    """Keys or values in that number format, and their exponents."""
+    if quantize is None:
+        return like.new_empty(shape), None
+    exponents = like.new_empty(*shape[:3], shape[3] // CODE_GROUP, dtype=torch.uint8)
+    return like.new_empty(shape, dtype=torch.int8), exponents
+
+
+def grown_capacity(tokens: int) -> int:
+    """An eighth to spare keeps the copying per token small, where doubling would waste gigabytes."""
+    return min(tokens + tokens // 8 + 32, MAX_TOKENS)
+
+
+def with_slots(rows: Tensor, slots: int, positions: range | None) -> Tensor:
+    """A larger copy. `positions` are those that a ring holds, each of which moves to its new slot."""
+    shape = (*rows.shape[:2], slots, rows.shape[3])
+    if positions is None:
+        larger = rows.new_empty(shape)
+        larger[:, :, : rows.shape[2]] = rows
+    else:
+        larger, held = rows.new_zeros(shape), torch.arange(positions.start, positions.stop, device=rows.device)
+        larger[:, :, held % slots] = rows.index_select(2, held % rows.shape[2])
+    return larger
+
+
+def selected(rows: Tensor, indices: Tensor, is_valid: Tensor) -> Tensor:
+    """Batch row i is row `indices[i]`, or NaN unless `is_valid[i]`."""
+    nan = _NAN_BY_DTYPE.get(rows.dtype, torch.nan)
+    return rows.index_select(0, indices).masked_fill_(~is_valid.view(-1, 1, 1, 1), nan)

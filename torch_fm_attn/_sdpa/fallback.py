@@ -1,0 +1,102 @@
+"""When `activate()` falls back to stock SDPA."""
+
+import functools
+import itertools
+import platform
+import re
+
+import torch
+from torch import Tensor
+
+from .._compat.pytorch import is_in_forward_mode, is_transformed
+from .._dispatch.arguments import needs_gradient
+from .._extension.limits import DTYPES, MAX_GRADIENT_HEAD_SIZE, MAX_HEAD_SIZE, MAX_TOKENS
+from .._extension.profile import StockWin, in_use
+
+# The prompt lengths at which `tune` races stock, longest first.
+RACED_TOKENS = {"cuda": (4096, 1024, 512, 128), "mps": (2048, 512, 128), "cpu": (512, 128)}
+
+_OWN_TENSOR_TYPES = {"Tensor", "Parameter", "FakeTensor", "FunctionalTensor"}  # the last two are the compiler's
+_STOCK_DECODE_TOKENS = 8  # up to this many, stock's Metal kernels use no matrices
+_STOCK_MATRIX_HEAD_SIZES = (64, 96, 128, 256)
+
+# As the tuner found them on an H100, where stock's cuDNN back end has instructions that portable tiles do not.
+_STOCK_WINS_ON_NVIDIA = (
+    *(
+        StockWin(dtype, head_size, trains, 128 if trains or head_size == 128 else 512)
+        for dtype, head_size, trains in itertools.product(("float16", "bfloat16"), (64, 128, 256), (False, True))
+    ),
+    StockWin("float32", 128, True, None),
+    StockWin("float32", 256, True, 128),
+)
+
+
+def why_unsupported(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
+    """For a call that stock may be able to serve. One that does not add up is left for the drop-in to refuse."""
+    tensors = (q, k, v) if mask is None else (q, k, v, mask)
+    if not (q.is_mps or q.is_cpu or (q.is_cuda and _has_recent_card(q.device))):
+        return f"the device is {q.device}"
+    if q.dtype not in DTYPES:
+        return f"the dtype is {q.dtype}"
+    if is_transformed() or is_in_forward_mode():
+        return "it is under a transform such as jvp"
+    for tensor in tensors:
+        if tensor.is_nested or type(tensor).__name__ not in _OWN_TENSOR_TYPES:
+            return "a tensor is nested or of a subclass"
+    for shape in (q.shape, v.shape):
+        if len(shape) < 2:
+            continue
+        too_long = isinstance(shape[-2], int) and shape[-2] > MAX_TOKENS  # export could not guard on this
+        if too_long or not 1 <= shape[-1] <= MAX_HEAD_SIZE:
+            return f"a head size is outside 1 to {MAX_HEAD_SIZE}, or there are more than {MAX_TOKENS} tokens"
+        if shape[-1] > MAX_GRADIENT_HEAD_SIZE and needs_gradient(*tensors):
+            return f"it needs a gradient at a head size above {MAX_GRADIENT_HEAD_SIZE}"
+    return None
+
+
+def why_slower(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float) -> str | None:
+    """Only for plain calls: with a mask or dropout, stock's fastest kernels do not apply or do not skip."""
+    if mask is not None or dropout_p != 0 or torch.compiler.is_exporting():
+        return None
+    if min(q.dim(), k.dim(), v.dim()) < 2 or q.shape[-1] != v.shape[-1]:
+        return None
+    tokens, dim = q.shape[-2:]
+    trains = needs_gradient(q, k, v)
+    if (profile := in_use(q.device)) or q.is_cuda:
+        kind = str(q.dtype).removeprefix("torch."), trains
+        wins = profile.stock_wins if profile else _STOCK_WINS_ON_NVIDIA
+        alike = [win for win in wins if (win.dtype, win.trains) == kind and dim <= win.head_size]
+        win = min(alike, key=lambda win: win.head_size, default=None)
+        if not (win and win.from_tokens and tokens >= win.from_tokens and dim % 8 == 0):  # as stock's fast kernels need
+            return None
+        # Where stock may hold every score in memory, it gets only calls like those that were measured.
+        may_hold_scores = q.is_mps or (q.is_cuda and q.dtype == torch.float32)
+        if may_hold_scores and (dim != win.head_size or tokens * k.shape[-2] > RACED_TOKENS[q.device.type][0] ** 2):
+            return None
+        return "the device's profile says that it is faster"
+    # Only Metal 4's tensor operations reach an M5's matrix units, at about four times our tiles' rate. Training stays
+    # here, where its memory is linear in the length.
+    has_matrix_units = q.is_mps and q.dtype != torch.float32 and _stock_has_matrix_units()
+    if has_matrix_units and not trains and tokens > _STOCK_DECODE_TOKENS and dim in _STOCK_MATRIX_HEAD_SIZES:
+        return "stock runs plain 16-bit prefill on this GPU's matrix units"
+    return None
+
+
+@functools.cache
+def _has_recent_card(device: torch.device) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@functools.cache
+def _stock_has_matrix_units() -> bool:
+    return uses_matrix_units(torch.backends.mps.get_name(), platform.mac_ver()[0], torch.__version__)
+
+
+def uses_matrix_units(chip: str, macos: str, torch_version: str) -> bool:
+    """Whether stock SDPA does."""
+
+    def numbers(text: str) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", text)))
+
+    is_m5_or_later = chip.startswith("Apple M") and numbers(chip) >= (5,)
+    return is_m5_or_later and numbers(macos) >= (26, 2) and numbers(torch_version) >= (2, 16)

@@ -1,0 +1,1 @@
+"""`python -m torch_fm_attn check`, and the error bounds that the tests share with it."""
