@@ -49,7 +49,7 @@ def options_of(op, after):
 
 def test_the_record_the_functions_the_schemas_and_the_reference_list_the_same_options():
     ops, others = torch.ops.fm_attn, {*fa.KVView._fields, "return_lse"}
-    assert set(Options._fields) == SAMPLES.keys() | NOT_IN_ATTENTION == options_of(ops.attention, "v")
+    assert Options.__annotations__.keys() == SAMPLES.keys() | NOT_IN_ATTENTION == options_of(ops.attention, "v")
     assert keywords_of(fa.attention) - others == SAMPLES.keys()
     assert keywords_of(fa.varlen_attention) - others == SAMPLES.keys() - NOT_IN_VARLEN
     assert options_of(ops.varlen_attention, "max_seqlen_k") - NOT_IN_ATTENTION == SAMPLES.keys() - NOT_IN_VARLEN

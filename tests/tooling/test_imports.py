@@ -25,7 +25,6 @@ LAYER_OF = {part: height for height, parts in enumerate(LAYERS) for part in part
 
 # The rules for DTensors are loaded when the first one arrives, since importing them takes a second.
 LOADED_LATE = {"_dispatch.sharding"}
-NAMED_TUPLE_MEMBERS = {"_fields", "_field_defaults", "_replace", "_asdict"}
 
 
 def name_of(path):
@@ -59,7 +58,7 @@ def is_private(name):
 def foreign_private_names(modules):
     """A private attribute is ours if the package defines a function or assigns to an attribute of that name."""
     nodes = [node for tree in MODULES.values() for node in ast.walk(tree)]
-    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} - {"_apply"} | NAMED_TUPLE_MEMBERS
+    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} - {"_apply"}
     ours |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
     ours |= {node.target.id for node in nodes if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)}
     for name, tree in modules.items():

@@ -23,7 +23,7 @@ def attend(q: Tensor, kv: KVView, options: Options, return_lse: bool = False) ->
     k, v, named = kv.k, kv.v, op_arguments(q, kv, options)
     if return_lse is not False or is_traced() or type(q) is not Tensor or needs_gradient(q, k, v, *named.values()):
         return run_public_op(_attention_op, (q, k, v), named, return_lse)
-    return _output_only_op(q, k, v, **named)
+    return _output_only_op(q, k, v, named.pop("causal", False), **named)  # the first keyword costs half a microsecond
 
 
 def run_public_op(op: Any, inputs: tuple[Any, ...], named: dict[str, Any], return_lse: bool) -> Any:

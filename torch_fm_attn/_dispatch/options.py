@@ -1,6 +1,7 @@
 """The options of an attention call. This is their only list in Python, and mps_ops/host/ops/options.h is C++'s."""
 
-from typing import Annotated, Any, NamedTuple, get_type_hints
+from collections.abc import Mapping
+from typing import Annotated, Any, TypedDict, get_type_hints
 
 import torch
 from torch import Tensor
@@ -21,32 +22,32 @@ def _slopes(name: str, value: object) -> Tensor:
     return slopes
 
 
-class Options(NamedTuple):
-    """`attention` documents them. Each is annotated with the check of its Python type. The op checks the rest."""
+class Options(TypedDict, total=False):
+    """`attention` documents them. Each has the check of its Python type and its default. The op checks the rest."""
 
-    causal: Annotated[bool, flag] = False
-    scale: Annotated[float | None, optional_number] = None
-    mask: Annotated[Tensor | None, _mask] = None
-    window_size: Annotated[tuple[int, int] | None, window_sides] = None
-    softcap: Annotated[float | None, optional_number] = None
-    sinks: Annotated[Tensor | None, tensor] = None
-    alibi_slopes: Annotated[Tensor | None, _slopes] = None
-    kv_start: Annotated[int | Tensor | None, length] = None
-    dropout_p: Annotated[float, number] = 0
-    dropout_seed: Annotated[Tensor | None, tensor] = None  # the default is to draw one
-    num_splits: Annotated[int, integer] = 0
-
-
-_FIELDS = [
-    (name, Options._field_defaults[name], annotation.__metadata__[0])
-    for name, annotation in get_type_hints(Options, include_extras=True).items()
-]
+    causal: Annotated[bool, flag, False]
+    scale: Annotated[float | None, optional_number, None]
+    mask: Annotated[Tensor | None, _mask, None]
+    window_size: Annotated[tuple[int, int] | None, window_sides, None]
+    softcap: Annotated[float | None, optional_number, None]
+    sinks: Annotated[Tensor | None, tensor, None]
+    alibi_slopes: Annotated[Tensor | None, _slopes, None]
+    kv_start: Annotated[int | Tensor | None, length, None]
+    dropout_p: Annotated[float, number, 0]
+    dropout_seed: Annotated[Tensor | None, tensor, None]  # the default is to draw one
+    num_splits: Annotated[int, integer, 0]
 
 
-def option_arguments(options: Options, q: Tensor) -> dict[str, Any]:
+FIELDS = {name: annotation.__metadata__ for name, annotation in get_type_hints(Options, include_extras=True).items()}
+
+
+def option_arguments(options: Mapping[str, Any], q: Tensor) -> dict[str, Any]:
     """Those that differ from their defaults, by the schemas' names. An op that lacks one of them raises."""
     given = {}
-    for (name, default, check), value in zip(_FIELDS, options):  # noqa: B905  (a keyword doubles the time of zip)
+    for name, value in options.items():
+        if name not in FIELDS:
+            raise TypeError(f"{name} is given, but there is no such option")
+        check, default = FIELDS[name]
         if value is not default:
             given[name] = check(name, value)
     if "window_size" in given:

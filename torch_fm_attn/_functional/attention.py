@@ -59,17 +59,17 @@ def attention(  # type: ignore[misc]
         return_lse: Also return each row's log of the sum of exponentials, float32 [B, H, T].
     """
     q, k, v = operands(q, k, v, block_table is not None)
-    options = Options(
-        causal=causal,
-        scale=scale,
-        mask=mask,
-        window_size=window_size,
-        softcap=softcap,
-        sinks=sinks,
-        alibi_slopes=alibi_slopes,
-        kv_start=kv_start,
-        dropout_p=dropout_p,
-    )
+    options: Options = {
+        "causal": causal,
+        "scale": scale,
+        "mask": mask,
+        "window_size": window_size,
+        "softcap": softcap,
+        "sinks": sinks,
+        "alibi_slopes": alibi_slopes,
+        "kv_start": kv_start,
+        "dropout_p": dropout_p,
+    }
     return attend(q, KVView(k, v, kv_len, block_table), options, return_lse)
 
 
@@ -108,14 +108,14 @@ def varlen_attention(
     q, k, v = operands(q, k, v, block_table is not None)
     starts = tensor("cu_seqlens_q", cu_seqlens_q), optional_tensor("cu_seqlens_k", cu_seqlens_k)
     longest = integer("max_seqlen_q", max_seqlen_q), integer("max_seqlen_k", max_seqlen_k)
-    options = Options(
-        causal=causal,
-        scale=scale,
-        window_size=window_size,
-        softcap=softcap,
-        sinks=sinks,
-        alibi_slopes=alibi_slopes,
-        dropout_p=dropout_p,
-    )
+    options: Options = {
+        "causal": causal,
+        "scale": scale,
+        "window_size": window_size,
+        "softcap": softcap,
+        "sinks": sinks,
+        "alibi_slopes": alibi_slopes,
+        "dropout_p": dropout_p,
+    }
     named = op_arguments(q, KVView(k, v, kv_len, block_table), options)
     return run_public_op(torch.ops.fm_attn.varlen_attention.default, (q, k, v, *starts, *longest), named, return_lse)

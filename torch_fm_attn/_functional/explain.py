@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -83,5 +83,5 @@ def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **opti
         q, k, v = map(_as_autocast_would_give, (q, k, v))
     elif autocast_dtype(q) is not None:
         q = torch.empty_like(q, dtype=k.dtype)
-    unused_seed = torch.empty((), dtype=torch.int64, device=q.device)  # so that none is drawn
-    return plan_of(q, KVView(k, v, kv_len, block_table), Options(**options, dropout_seed=unused_seed))
+    options["dropout_seed"] = torch.empty((), dtype=torch.int64, device=q.device)  # so that none is drawn
+    return plan_of(q, KVView(k, v, kv_len, block_table), cast(Options, options))

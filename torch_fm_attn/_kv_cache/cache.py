@@ -5,18 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.pytorch import argument_names, copy_all, zero_all
+from .._compat.pytorch import argument_names, copy_all, without_wrapper, zero_all
 from .._dispatch.arguments import are_plain, as_stored, flag, integer_in, needs_gradient, require_rank, tensor
 from .._dispatch.inference_only import depending_on, detached
 from .._dispatch.kv_view import KVView
-from .._dispatch.options import Options, option_arguments
+from .._dispatch.options import FIELDS, option_arguments
 from .._extension.limits import MAX_RING_POSITION, MAX_TOKENS
 from . import rows
-from .padding import is_padded, padded, trimmed
+from .padding import padded, padded_size, trimmed
 from .state import CacheState
 
 _step_op = torch.ops.fm_attn.cache_step.default
-_OPTIONS = {"window_size", "return_lse", *(name for name in Options._fields if name in argument_names(_step_op))}
+_eager_step_op = without_wrapper(_step_op)
+_OPTIONS = {"window_size", "return_lse", *(name for name in FIELDS if name in argument_names(_step_op))}
 
 
 class KVCache(CacheState):
@@ -145,12 +146,9 @@ class KVCache(CacheState):
 
     def _takes_as_they_are(self, q: Any, k: Any, v: Any) -> bool:
         """Whether `_as_stored` has nothing to do that the op does not. It takes a fraction of the time."""
-        return (
-            are_plain(q, k, v)
-            and q.dtype == k.dtype == self._buffer_table()["_number"].dtype
-            and q.ndim == k.ndim == 4
-            and not is_padded(self.head_dim, self.value_dim)
-        )
+        if self._is_padded or not are_plain(q, k, v) or not q.ndim == k.ndim == 4:
+            return False
+        return self.quantize is None or q.dtype == k.dtype == self._buffer_table()["_number"].dtype
 
     def _as_stored(self, name: str, given: Any) -> Tensor:
         """q, k or v in the storage's form. Under autocast that includes its dtype, which autocast never changes."""
@@ -169,21 +167,21 @@ class KVCache(CacheState):
         if k is not None and length is not None and length + tokens > (MAX_RING_POSITION if window else keys.shape[2]):
             return self._make_room_and_step(q, k, v, options)
         is_held = self._holds_window_of(q.shape[2], length, tokens) if window and q is not None else None
-        is_odd = is_padded(self.head_dim, self.value_dim)
-        lse, named = self._lse_and_arguments(q, options) if options or is_odd else (None, {})
+        lse, named = self._lse_and_arguments(q, options) if options or self._is_padded else (None, options)
 
         inputs = q, k, v, *named.values()
         has_gradient = needs_gradient(*inputs)
         if has_gradient:
             (q, k, v), named = detached(inputs[:3]), dict(zip(named, detached(named.values()), strict=True))
         stored = keys, buffers["values"], buffers["key_exponents"], buffers["value_exponents"]
-        out = _step_op(q, k, v, *stored, counter, buffers["_next_length"], length, window, lse, **named)
+        op = _step_op if length is None else _eager_step_op
+        out = op(q, k, v, *stored, counter, buffers["_next_length"], length, window, lse, **named)
         if k is not None and length is not None:
             self._host_length.note(counter, length + tokens)
         if q is None:
             return None
 
-        out = trimmed(out, self.value_dim) if is_odd else out
+        out = trimmed(out, self.value_dim) if self._is_padded else out
         if is_held is not None:
             out, lse = out.where(is_held, torch.nan), None if lse is None else lse.where(is_held, torch.nan)
         result = out if lse is None else (out, lse)
@@ -195,10 +193,10 @@ class KVCache(CacheState):
             unknown = min(given.keys() - _OPTIONS)
             raise TypeError(f"{unknown} is given, but a cache's options are {', '.join(sorted(_OPTIONS))}")
         wants_lse = "return_lse" in given and flag("return_lse", given.pop("return_lse"))
-        if given.get("scale") is None and is_padded(self.head_dim, self.head_dim):
+        if self._is_padded and given.get("scale") is None and padded_size(self.head_dim) != self.head_dim:
             given["scale"] = self.head_dim**-0.5  # not the padded size's
         lse = q.new_empty(q.shape[:3], dtype=torch.float32) if wants_lse else None
-        return lse, option_arguments(Options(**given), q)
+        return lse, option_arguments(given, q)
 
     def _holds_window_of(self, queries: int, length: int | None, tokens: int) -> Tensor | None:
         """Refuses queries whose keys the ring has overwritten. A graph cannot raise, so there it gives a flag."""

@@ -8,10 +8,6 @@ from .._extension.limits import CHUNK_BYTES
 _STEP = CHUNK_BYTES // 2  # the 16-bit elements that the kernels load at a time
 
 
-def is_padded(head_dim: int, value_dim: int) -> bool:
-    return (head_dim | value_dim) % _STEP != 0
-
-
 def padded_size(size: int) -> int:
     return size + -size % _STEP
 

@@ -69,6 +69,7 @@ class CacheState(BufferModule):
         counters = ("length", "_next_length", "_oldest") if window else ("length", "_next_length")
         for name, buffer in (buffers | {name: number.new_zeros((), dtype=torch.int32) for name in counters}).items():
             self.register_buffer(name, buffer, persistent=False)
+        self._is_padded = keys.shape[3] + values.shape[3] > self.head_dim + self.value_dim
         self._host_length, self._host_oldest = HostCopy(), HostCopy()
         self._note_empty()
 
@@ -122,6 +123,7 @@ class CacheState(BufferModule):
         super().__setstate__(state | {"_host_length": HostCopy(), "_host_oldest": HostCopy()})
         if version == 1:
             self._grows = vars(self).pop("capacity") is None
+            self._is_padded = self.keys.shape[3] + self.values.shape[3] > self.head_dim + self.value_dim
             self.register_buffer("_next_length", torch.zeros_like(self.length), persistent=False)
             vars(self).pop("_ring"), vars(self).pop("_usual_step", None)
         self._use({name: buffer.clone() for name, buffer in self.named_buffers() if buffer.is_inference()})

@@ -17,7 +17,6 @@ from .._dispatch.arguments import (
 )
 from .._dispatch.call import attend
 from .._dispatch.kv_view import KVView
-from .._dispatch.options import Options
 from .._functional.attention import attention
 
 
@@ -38,7 +37,7 @@ def scaled_dot_product_attention(
     """
     if attn_mask is None and _needs_no_translation(query, key, value, dropout_p, is_causal, enable_gqa):
         try:
-            return attend(query, KVView(key, value), Options(is_causal, scale))
+            return attend(query, KVView(key, value), {"causal": is_causal, "scale": scale})
         except (TypeError, ValueError):
             pass  # it needs broadcasting or conversion, or it is refused below
     require_tensors(query=query, key=key, value=value)

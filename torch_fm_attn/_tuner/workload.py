@@ -12,7 +12,6 @@ from torch import Tensor
 from .. import reference
 from .._dispatch import call
 from .._dispatch.kv_view import KVView
-from .._dispatch.options import Options
 from .._functional.attention import attention
 from .._functional.explain import Plan, plan_of
 
@@ -101,11 +100,11 @@ class Workload:
         return KVView(k, v, None, None, False, *exponents)
 
     def plan(self, q: Tensor, *stored: Tensor) -> Plan:
-        return plan_of(q, self.view(*stored), Options(causal=True), self.trains)
+        return plan_of(q, self.view(*stored), {"causal": True}, self.trains)
 
     def ours(self, device: str) -> Attend:
         if self.storage != "dense":  # the attention of a KVCache step, without its append
-            return lambda q, *stored: call.attend(q, self.view(*stored), Options(causal=True))
+            return lambda q, *stored: call.attend(q, self.view(*stored), {"causal": True})
         attend: Attend = partial(attention, **self.options(device))
         return with_backward(attend) if self.trains else attend
 

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch.arguments import as_stored, int_or_tensor, integer, optional_tensor, require_rank, require_tensors
+from .._dispatch.arguments import as_stored, int_or_tensor, optional_tensor, require_rank, require_tensors
 from .._dispatch.call import attend, op_arguments
 from .._dispatch.inference_only import depending_on, detached
 from .._dispatch.kv_view import KVView
-from .._dispatch.options import Options
 from .._functional.append import append_kv
 from ._translate import heads_first, scoring_options, switch, tokens_first
 
@@ -54,8 +53,8 @@ def flash_attn_with_kvcache(
     _check_combination(k, v, rotary_cos, rotary_sin, cache_seqlens)
     wants_lse = switch("return_softmax_lse", return_softmax_lse)
     interleaved = switch("rotary_interleaved", rotary_interleaved)
-    scoring = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options = Options(**scoring, kv_start=cache_leftpad, num_splits=integer("num_splits", num_splits))
+    options: Any = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options |= {"kv_start": cache_leftpad, "num_splits": num_splits}
     given = (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin)
     q, k_cache, v_cache, k, v, rotary_cos, rotary_sin = detached(given)
     q, k_cache, v_cache = heads_first("q", q), heads_first("k_cache", k_cache), heads_first("v_cache", v_cache)
@@ -68,7 +67,7 @@ def flash_attn_with_kvcache(
 
     try:
         if rotary_cos is not None:
-            advances = options.causal or options.window_size is not None
+            advances = options["causal"] or options["window_size"] is not None
             q = torch.ops.fm_attn.rotate.default(q, rotary_cos, rotary_sin, *start, interleaved, advances)
         kv_len = used if new is None else _grown(used, new[0].shape[2])
         kv = KVView(k_cache, v_cache, kv_len, table)

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from .._dispatch import call
 from .._dispatch.arguments import operands
 from .._dispatch.kv_view import KVView
-from .._dispatch.options import Options
 from .._sdpa.drop_in import top_left_causal
 from ._masks import OUT_OF_ORDER, Mask
 from ._packing import Packing
@@ -97,7 +96,7 @@ def attend(
 
     is_quantized = type(key) is Quantized
     q, k, v = (query_for(key, query), key, value) if is_quantized else operands(query, key, value)
-    options = dict(_mask_options(module, attention_mask, is_causal, query, key))
+    options: Any = dict(_mask_options(module, attention_mask, is_causal, query, key))
     options |= {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout_p": dropout or 0}
     lengths = {"kv_len": options.pop("kv_len", None), "ring": options.pop("ring", False)}
     packing = _packing(module, attention_mask, query, key, keywords)
@@ -108,7 +107,7 @@ def attend(
     options["mask"] = _with_bias(options.get("mask"), position_bias, q.dtype)
     if is_quantized:
         options["scale"] = key.shape[3] ** -0.5 if scaling is None else scaling  # not the padded size's
-        out = attend_quantized(q, key, value, Options(**options), **lengths)
+        out = attend_quantized(q, key, value, options, **lengths)
     else:
-        out = call.attend(q, KVView(k, v, **lengths), Options(**options))
+        out = call.attend(q, KVView(k, v, **lengths), options)
     return (out if packing is None else packing.vouched_for(out)).transpose(1, 2).contiguous(), None
