@@ -56,7 +56,7 @@ test-long: .venv/test-installed
 simulator: .venv/test-installed
 	$(PYTHON_RUN) tests/simulate -c "import torch_fm_attn"
 
-# Compiles and links for macOS. `make apple-link THOROUGH=1` tries every compiler with every PyTorch, and optimises.
+# Compiles and links for macOS. `make apple-link THOROUGH=1` tries every compiler with every PyTorch, and optimizes.
 ifeq ($(shell uname -s),Linux)
 apple-link: .venv/test-installed $(APPLE_PACKAGES)
 	cd tests && $(PYTHON_RUN) python -m apple_link $(if $(THOROUGH),--thorough)

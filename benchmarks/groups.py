@@ -21,13 +21,13 @@ HALF, BFLOAT, SINGLE = torch.float16, torch.bfloat16, torch.float32
 
 @dataclass(frozen=True)
 class Group:
-    """Workloads with a common peer, and the targets for their ratios' geometric mean and for the least of them."""
+    """Workloads with a common peer, and the targets for their ratios' geometric mean and for the lowest of them."""
 
     title: str
     workloads: list[Workload]
     peer: str = FASTEST
     mean: float | None = None
-    least: float | None = None
+    minimum: float | None = None
 
 
 def decodes(dtype: torch.dtype, *lengths: int, batch: int = 1) -> list[Workload]:
@@ -57,11 +57,11 @@ def groups(device: str) -> list[Group]:
     caches = [Group("Paged and ring decode", paged_and_ring, DENSE), Group("int8 decode", int8, DENSE)]
     if device == "cpu":
         return [
-            *(Group("Decode", decodes(dtype, 4096, 32768), mean=3.0, least=1.0) for dtype in (SINGLE, BFLOAT)),
-            Group("Short decode", decodes(SINGLE, 128) + decodes(BFLOAT, 128), least=1.0),
-            Group("Causal prefill", prefills(SINGLE, 2048), least=1.0),
-            Group("Causal prefill", prefills(BFLOAT, 2048), least=0.8),
-            Group("Window of 256", patterned(patterns.window(256), 4096, dtype=SINGLE), least=5.0),
+            *(Group("Decode", decodes(dtype, 4096, 32768), mean=3.0, minimum=1.0) for dtype in (SINGLE, BFLOAT)),
+            Group("Short decode", decodes(SINGLE, 128) + decodes(BFLOAT, 128), minimum=1.0),
+            Group("Causal prefill", prefills(SINGLE, 2048), minimum=1.0),
+            Group("Causal prefill", prefills(BFLOAT, 2048), minimum=0.8),
+            Group("Window of 256", patterned(patterns.window(256), 4096, dtype=SINGLE), minimum=5.0),
             Group("Forward and backward", trainings(SINGLE, 1024)),
             *caches,
         ]
@@ -75,17 +75,20 @@ def groups(device: str) -> list[Group]:
             *caches,
         ]
     return [
-        *(Group("Decode", gpu_decodes(dtype), mean=1.15, least=0.9) for dtype in (HALF, BFLOAT)),
-        Group("Decode", decodes(SINGLE, 32768), BANDWIDTH, least=0.8),
+        *(Group("Decode", gpu_decodes(dtype), mean=1.15, minimum=0.9) for dtype in (HALF, BFLOAT)),
+        Group("Decode", decodes(SINGLE, 32768), BANDWIDTH, minimum=0.8),
         *(Group("Causal prefill", prefills(dtype, 4096), "flash", mean=1.0) for dtype in (HALF, BFLOAT)),
-        Group("Causal prefill", [Workload(USUAL, SINGLE, 4096, 4096)], least=0.8),
-        Group("Several new tokens", several_tokens, least=1.6),
-        Group("Window of 1024", patterned(patterns.window(1024), 16384), least=10.0),
-        Group("Window of 1024", patterned(patterns.window(1024, as_mask=True), 16384), least=8.0),
-        Group("8 documents", patterned(patterns.documents(1024), 8192), least=6.0),
-        Group("Left padding of 0 to 3072", patterned(patterns.left_padding(1024), 4096, batch=4), least=2.5),
-        Group("Softcap", patterned(patterns.softcap(50.0), 4096), FLEX, least=1.0),
-        *(Group("Forward and backward", trainings(dtype, 4096), DETERMINISTIC, least=1.0) for dtype in (HALF, BFLOAT)),
-        Group("Paged and ring decode", paged_and_ring, DENSE, least=0.9),
-        Group("int8 decode", int8, DENSE, least=1.4),
+        Group("Causal prefill", [Workload(USUAL, SINGLE, 4096, 4096)], minimum=0.8),
+        Group("Several new tokens", several_tokens, minimum=1.6),
+        Group("Window of 1024", patterned(patterns.window(1024), 16384), minimum=10.0),
+        Group("Window of 1024", patterned(patterns.window(1024, as_mask=True), 16384), minimum=8.0),
+        Group("8 documents", patterned(patterns.documents(1024), 8192), minimum=6.0),
+        Group("Left padding of 0 to 3072", patterned(patterns.left_padding(1024), 4096, batch=4), minimum=2.5),
+        Group("Softcap", patterned(patterns.softcap(50.0), 4096), FLEX, minimum=1.0),
+        *(
+            Group("Forward and backward", trainings(dtype, 4096), DETERMINISTIC, minimum=1.0)
+            for dtype in (HALF, BFLOAT)
+        ),
+        Group("Paged and ring decode", paged_and_ring, DENSE, minimum=0.9),
+        Group("int8 decode", int8, DENSE, minimum=1.4),
     ]

@@ -73,7 +73,7 @@ def race(group: Group, device: str, quick: bool) -> Iterator[Row]:
         times = measure(workload, device, wants_flex=not quick or group.peer == FLEX)
         peer_times = {**times, FASTEST: fastest_sdpa(times), BANDWIDTH: workload.kv_bytes / bandwidth(device)}
         ratios.append(peer_times[group.peer] / times[OURS])
-        figures = [Figure("ratio", ratios[-1], group.least), *_share_of_limit(workload, device, times[OURS])]
+        figures = [Figure("ratio", ratios[-1], group.minimum), *_share_of_limit(workload, device, times[OURS])]
         if ACTIVATED in times:
             figures += [
                 Figure(f"with {ACTIVATED}", times[DEFAULT] / times[ACTIVATED], None if device == "mps" else 0.95)

@@ -1,6 +1,6 @@
 """Continuous batching over a pool of pages: requests join as pages come free, and leave when they are done.
 
-Each step packs the running requests' next tokens, be they a piece of a prompt or one decoded token, into one pass of
+Each step packs the running requests' next tokens, be they a chunk of a prompt or one decoded token, into one pass of
 decoder.py's model. Then each request runs alone on stock attention, and the logits are compared.
 """
 
@@ -113,7 +113,7 @@ def main() -> None:
     torch.manual_seed(0)
     model = Decoder().to(options.device)
     pools = torch.empty(LAYERS, 2, options.pages, KV_HEADS, PAGE_SIZE, HEAD_DIM, device=options.device)
-    prompts, answers = (torch.randint(2, most, (options.requests,)).tolist() for most in (100, 12))
+    prompts, answers = (torch.randint(2, maximum, (options.requests,)).tolist() for maximum in (100, 12))
     requests = [
         Request(torch.randint(VOCABULARY, (prompt,)).tolist(), prompt + answer)
         for prompt, answer in zip(prompts, answers, strict=True)

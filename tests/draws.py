@@ -17,7 +17,7 @@ import traceback
 
 import torch
 from support import DTYPES, assert_accurate, guarded, make_inputs, on_device, poisoned
-from support.caches import as_stored, assert_codes, poisoned_cache
+from support.caches import as_stored, assert_quantized, poisoned_cache
 from support.gradients import check_gradients, check_packed_gradients, upstream_for
 from support.packing import check_varlen, packed_inputs, starts_of
 
@@ -74,9 +74,9 @@ def draw_options(draw, batch, heads, dtype):
 def draw_batched_call(draw, device, heads, batch, tokens, keys, options, **kinds):
     q, k, v = make_inputs(heads, tokens, keys, batch=batch, **kinds)
     lengths = {}
-    for name, most in (("kv_len", keys), ("kv_start", keys // 2 + 1)):
+    for name, maximum in (("kv_len", keys), ("kv_start", keys // 2 + 1)):
         values = torch.tensor(
-            [draw.randint(0, most) for _ in range(batch)], dtype=draw.choice([torch.int32, torch.int64])
+            [draw.randint(0, maximum) for _ in range(batch)], dtype=draw.choice([torch.int32, torch.int64])
         )
         lengths |= draw.choice([{}, {}, {name: values}, {name: int(values[0])}])
     dead = ~reference.visibility(batch, 1, keys, **lengths).mT
@@ -88,7 +88,7 @@ def draw_batched_call(draw, device, heads, batch, tokens, keys, options, **kinds
 
 
 def draw_packed_call(draw, heads, batch, tokens, keys, **kinds):
-    counts = [[draw.randint(0, most) for _ in range(batch)] for most in (tokens, keys)]
+    counts = [[draw.randint(0, maximum) for _ in range(batch)] for maximum in (tokens, keys)]
     return *packed_inputs(heads, *counts, draw.choice([0, 5]), **kinds), *counts
 
 
@@ -188,7 +188,7 @@ def check_packed_and_paged(draw, device, heads, batch, tokens, keys, options, **
 
 
 def with_outliers(rows):
-    """Channels of unlike sizes, so that a code read with its neighbour's exponent shows."""
+    """Channels of unlike sizes, so that a value read with its neighbour's exponent shows."""
     return (rows * torch.rand(*rows.shape[:3], 1).add(0.1) * torch.randn(rows.shape[3]).exp().div(4)).to(rows.dtype)
 
 
@@ -210,7 +210,7 @@ def check_ring(draw, device, heads, batch, tokens, keys, options, quantize=None,
     cache = poisoned_cache(*sizes, device=device, **kind)
     out, lse = step_through(draw, cache, q, k, v, options)
     if quantize:
-        assert_codes(cache, k, v)
+        assert_quantized(cache, k, v)
     assert_accurate(out, q, *as_stored(cache, k, v), lse, causal=True, window_size=(window - 1, 0), **options)
 
 
@@ -225,7 +225,7 @@ def check_quantized(draw, device, heads, batch, tokens, keys, options, **kinds):
     sizes = (batch, *heads[1:], draw.choice([None, keys + tokens, keys + tokens + 9]))
     cache = poisoned_cache(*sizes, value_dim=v.shape[3], quantize="int8", dtype=q.dtype, device=device)
     out, lse = step_through(draw, cache, q, k, v, options)
-    assert_codes(cache, k, v)
+    assert_quantized(cache, k, v)
     assert_accurate(out, q, *as_stored(cache, k, v), lse, causal=True, **options)
 
 
@@ -267,11 +267,11 @@ def check_draw(seed, device, small=False, gradients=False):
         check(draw, device, heads, batch, tokens, keys, options, **kinds)
 
 
-def run_share(options, share):
+def run_worker(options, worker):
     """Gives how many of its seeds were drawn, and those that failed."""
     torch.set_num_threads(1)
     deadline, drawn, failed = time.monotonic() + options.seconds, 0, []
-    seeds = range(options.first + share, options.first + options.draws, options.processes)
+    seeds = range(options.first + worker, options.first + options.draws, options.processes)
     with tuned(options.profile):
         for seed in itertools.takewhile(lambda _: time.monotonic() < deadline, seeds):
             drawn += 1
@@ -295,7 +295,7 @@ def main():
     parser.add_argument("--processes", type=int, default=1)
     options = parser.parse_args()
     with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
-        results = pool.starmap(run_share, [(options, share) for share in range(options.processes)])
+        results = pool.starmap(run_worker, [(options, worker) for worker in range(options.processes)])
     failed = sorted(seed for _, seeds in results for seed in seeds)
     print(f"{sum(drawn for drawn, _ in results)} draws; failed seeds: {failed or 'none'}")
     sys.exit(bool(failed))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 _WORD = 0xFFFFFFFF
-CODE_GROUP = 8  # columns of a quantized cache that share an exponent
+GROUP_SIZE = 8  # columns of a quantized cache that share an exponent
 NAN_EXPONENT = 232
 
 
@@ -166,7 +166,7 @@ def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
     infinity or a magnitude from 2^111 on gets `NAN_EXPONENT`.
     """
     columns = rows.shape[-1]
-    groups = torch.nn.functional.pad(rows.cpu().float(), (0, -columns % CODE_GROUP)).unflatten(-1, (-1, CODE_GROUP))
+    groups = torch.nn.functional.pad(rows.cpu().float(), (0, -columns % GROUP_SIZE)).unflatten(-1, (-1, GROUP_SIZE))
     float_exponents = groups.view(torch.int32) >> 23 & 0xFF
     exponents = (float_exponents.amax(dim=-1, keepdim=True) - 6).clamp(1, NAN_EXPONENT)
     quantized = (groups.double() / _scale_of(exponents)).round().clamp(-127, 127).nan_to_num(0)
@@ -175,7 +175,7 @@ def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def dequantize(codes: Tensor, exponents: Tensor) -> Tensor:
     """The numbers that attention reads from them, in float64 on the CPU. They are exact in the rows' dtype."""
-    return codes.cpu() * _scale_of(exponents.cpu()).repeat_interleave(CODE_GROUP, dim=-1)[..., : codes.shape[-1]]
+    return codes.cpu() * _scale_of(exponents.cpu()).repeat_interleave(GROUP_SIZE, dim=-1)[..., : codes.shape[-1]]
 
 
 def _scale_of(exponents: Tensor) -> Tensor:
@@ -184,4 +184,4 @@ def _scale_of(exponents: Tensor) -> Tensor:
     return powers.where(exponents < NAN_EXPONENT, math.nan)
 
 
-quantise, dequantise = quantize, dequantize  # the first release's spelling
+quantise, dequantise, CODE_GROUP = quantize, dequantize, GROUP_SIZE  # the first release's names

@@ -30,7 +30,7 @@ struct Transfer {
 FM_FUNC void await_transfers() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Tensor cores take the weights in the values' dtype. Dividing by the sum of the unrounded ones would bias the output,
-// so 16-bit kernels also multiply them by a block of ones, and keep that tally as the output's last column block.
+// so 16-bit kernels also multiply them by a block of ones, and keep that sum as the output's last column block.
 FM_CONST bool kRoundsWeights = sizeof(Element) == 2;
 FM_CONST bool kHalfWeights = is_same_v<Element, half>;
 
@@ -150,7 +150,7 @@ FM_FUNC uint4 values_operands(StagedRows<Width> values, int inner, int pair, uin
   return words;
 }
 
-// Columns come in pairs of blocks, so an odd block is the tally.
+// Columns come in pairs of blocks, so an odd block is the weights' sum.
 template <int Blocks, int Width>
 FM_FUNC void accumulate(Tile<Blocks>& output, const Weights& weights, StagedRows<Width> values, uint lane) {
   FM_EACH (row, kRowBlocks) rescale(output, row, weights.of_past[row]);

@@ -26,12 +26,12 @@ def report(subject, faults):
     return not faults
 
 
-def check_build(clang, release, optimise, sysroot, declared):
+def check_build(clang, release, optimize, sysroot, declared):
     subject, start = f"torch {release} with {clang.name}", time.monotonic()
-    directory = WORKSPACE / ("optimised" if optimise else "unoptimised") / f"{clang.name}-torch-{release}"
+    directory = WORKSPACE / ("optimized" if optimize else "unoptimized") / f"{clang.name}-torch-{release}"
     files = link_check.product.units_and_headers()
     try:
-        bundle = link_check.link(directory, files, clang, release, sysroot, optimise=optimise)
+        bundle = link_check.link(directory, files, clang, release, sysroot, optimize=optimize)
     except ImportError as error:
         return report(subject, [error])
     symbols, selectors = sum(map(len, macho.imports(bundle).values())), len(macho.selectors(bundle))
@@ -41,7 +41,7 @@ def check_build(clang, release, optimise, sysroot, declared):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m apple_link")
-    parser.add_argument("--thorough", action="store_true", help="every compiler with every PyTorch, and optimised")
+    parser.add_argument("--thorough", action="store_true", help="every compiler with every PyTorch, and optimized")
     thorough = parser.parse_args().thorough
 
     declared = declarations.read(APPLE_HEADERS)

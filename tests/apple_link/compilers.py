@@ -35,10 +35,10 @@ class Clang:
             *(f"-D_LIBCPP_{setting}" for setting in ("ABI_VERSION=1", "ABI_NAMESPACE=__1", *self.libcxx_configuration)),
         )
 
-    def command(self, sysroot, apple_headers, optimise):
+    def command(self, sysroot, apple_headers, optimize):
         linker = shutil.which("ld64.lld-19")
         # -Xclang puts a flag after those of the recipe, so that it wins.
-        compiling = ("-Xclang", "-sys-header-deps", *(() if optimise else ("-Xclang", "-O0")))
+        compiling = ("-Xclang", "-sys-header-deps", *(() if optimize else ("-Xclang", "-O0")))
         linking = ("-isysroot", str(sysroot), "-fuse-ld=lld", f"--ld-path={linker}", "-mlinker-version=900")
         return (
             *self.front_end(apple_headers),

@@ -21,7 +21,7 @@ INSTALL_NAMES = {
 }
 
 
-# Optimised binaries inline much of these parts of libc++, and so do not import all that our -O0 objects call.
+# Optimized binaries inline much of these parts of libc++, and so do not import all that our -O0 objects call.
 _LIBCXX_SOURCES = ("ios", "ios.instantiations", "memory", "new", "string")
 
 

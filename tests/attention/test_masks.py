@@ -96,7 +96,7 @@ def test_a_single_entry_keeps_a_tile_from_being_clear_or_hidden(any_path, odd_on
 @pytest.mark.parametrize("kv_len", [1030, torch.tensor([1030, 515])], ids=["known", "on the device"])
 @pytest.mark.parametrize("mask_tokens", [1, 12])
 def test_labels_cover_the_very_edges_of_a_window(any_path, mask_tokens, kv_len):
-    """Only keys within reach are labelled. Here the window's edges cross from one word of labels to the next."""
+    """Only visible keys are labelled. Here the window's edges cross from one word of labels to the next."""
     q, k, v = make_inputs((3, 1, 64), 12, 1100, peaked=True)
     for key in (511, 1024):
         mask = (torch.arange(1100) == key).repeat(mask_tokens, 1)

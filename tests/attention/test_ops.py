@@ -101,9 +101,9 @@ def test_decode_gives_each_splits_state(device, position, dtype, heads, keys, sp
     for split in range(splits):
         span = slice(min(split * length, keys), min((split + 1) * length, keys))
         scores = 0.2 * (k[:, span] @ q.double().unsqueeze(-1)).squeeze(-1)
-        peak = scores.amax(-1) if scores.numel() else torch.full((heads,), -math.inf)
-        weights = (scores - peak.unsqueeze(-1)).exp()
-        expected = (peak, weights.sum(-1), (weights.unsqueeze(1) @ v[:, span]).squeeze(1))
+        row_max = scores.amax(-1) if scores.numel() else torch.full((heads,), -math.inf)
+        weights = (scores - row_max.unsqueeze(-1)).exp()
+        expected = (row_max, weights.sum(-1), (weights.unsqueeze(1) @ v[:, span]).squeeze(1))
         for state, value in zip((m, total, acc), expected, strict=True):
             torch.testing.assert_close(state[:, split], value.float(), rtol=1e-5, atol=2e-5 if scores.numel() else 0)
 

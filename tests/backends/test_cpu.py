@@ -86,9 +86,9 @@ def test_an_infinite_key_in_any_column_can_score_minus_infinity():
 def test_pages_and_codes_change_no_bit(rows, page_size):
     pages, starts, ends = 192 // page_size, torch.tensor([0, 53]), torch.tensor([97, 192])
     q = uniform(2, 2, rows, 72)
-    codes = torch.randint(-127, 128, (2, 2 * pages, 2, page_size, 72), dtype=torch.int8)
-    exponents = torch.randint(117, 123, (*codes.shape[:-1], 9), dtype=torch.uint8)
-    pools = codes * (exponents - 127.0).exp2().repeat_interleave(8, dim=-1)
+    quantized = torch.randint(-127, 128, (2, 2 * pages, 2, page_size, 72), dtype=torch.int8)
+    exponents = torch.randint(117, 123, (*quantized.shape[:-1], 9), dtype=torch.uint8)
+    pools = quantized * (exponents - 127.0).exp2().repeat_interleave(8, dim=-1)
     table = torch.randperm(2 * pages).view(2, pages)
     k, v = pools[:, table].transpose(2, 3).flatten(3, 4)
     firsts = torch.arange(pages) * page_size
@@ -100,7 +100,9 @@ def test_pages_and_codes_change_no_bit(rows, page_size):
     dense = attend(k, v)
     assert_accurate(dense, q, k, v, causal=True, kv_len=ends, kv_start=starts)
     assert same_bits(attend(*pools, block_table=table.int()), dense)
-    assert same_bits(attend(*codes, block_table=table.int(), k_exponents=exponents[0], v_exponents=exponents[1]), dense)
+    assert same_bits(
+        attend(*quantized, block_table=table.int(), k_exponents=exponents[0], v_exponents=exponents[1]), dense
+    )
 
 
 def test_more_splits_than_fit_in_memory_at_once():
@@ -199,7 +201,7 @@ def test_nan_left_in_scratch_does_not_reach_the_next_gradients(set_threads):
 
 
 def test_the_exponential_is_accurate_over_its_whole_range():
-    # Scores of 0 and x, with values of 0 and 1, leave exp(x) in the unnormalised output.
+    # Scores of 0 and x, with values of 0 and 1, leave exp(x) in the unnormalized output.
     x = torch.cat([torch.linspace(-87, 0, 20001), torch.tensor([-88, -200, -1e30])])
     q, k, v = torch.zeros(len(x), 32), torch.zeros(1, 2, 32), torch.zeros(1, 2, 32)
     q[:, 0], k[0, 1, 0], v[0, 1, 0] = x, 1, 1

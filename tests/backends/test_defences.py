@@ -71,8 +71,8 @@ def test_each_piece_is_committed_and_none_is_waited_for():
     before = simulator.counters()
     fa.attention(*inputs)
     with tuned(products_per_core=4e5, splits=1):
-        pieces = fa.explain(*inputs).launches[0].command_buffers
+        command_buffers = fa.explain(*inputs).launches[0].command_buffers
         fa.attention(*inputs)
     after = simulator.counters()
-    assert after.commits - before.commits == pieces > 1
+    assert after.commits - before.commits == command_buffers > 1
     assert after.synchronizations == before.synchronizations

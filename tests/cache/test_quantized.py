@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 from support import DTYPES, assert_accurate, make_inputs
-from support.caches import as_stored, assert_codes, bytes_of, poisoned_cache
+from support.caches import as_stored, assert_quantized, bytes_of, poisoned_cache
 
 import torch_fm_attn as fa
 from torch_fm_attn import reference
@@ -33,10 +33,10 @@ def assert_attended(out, cache, q, k, v, **options):
 
 def test_the_definition_on_known_numbers():
     groups = [[1, -0.5, 1 / 128, 3 / 128], [255.9, -255.9, 3, 0], [0] * 4, [1, math.inf, 0, 0], [2.0**111, 1, 0, 0]]
-    codes, exponents = reference.quantize(torch.tensor(groups))
-    assert codes.tolist() == [[64, -32, 0, 2], [127, -127, 2, 0], [0] * 4, [0] * 4, [0] * 4]
+    quantized, exponents = reference.quantize(torch.tensor(groups))
+    assert quantized.tolist() == [[64, -32, 0, 2], [127, -127, 2, 0], [0] * 4, [0] * 4, [0] * 4]
     assert exponents.tolist() == [[121], [128], [1], [232], [232]]
-    numbers = reference.dequantize(codes, exponents)
+    numbers = reference.dequantize(quantized, exponents)
     assert numbers[:3].tolist() == [[1, -0.5, 0, 1 / 32], [254, -254, 4, 0], [0] * 4]
     assert numbers[3:].isnan().all()
 
@@ -51,7 +51,7 @@ def test_every_magnitude_is_stored_as_defined_and_read_back_exactly(any_path, dt
     zeros = torch.zeros_like(v)
     cache = poisoned_cache(5, 1, 64, 4, quantize="int8", dtype=dtype, device=any_path)
     out = cache(zeros.expand(5, 3, 1, 64).to(any_path), zeros.to(any_path), v.to(any_path)).cpu()
-    assert_codes(cache, zeros, v)
+    assert_quantized(cache, zeros, v)
     stored = as_stored(cache, zeros, v)[1]
     assert torch.equal(out.double(), stored.expand_as(out))
     assert ((stored - v).abs() <= v.unflatten(3, (8, 8)).abs().amax(4).repeat_interleave(8, dim=3).double() / 128).all()
@@ -75,7 +75,7 @@ def test_steps_equal_one_causal_call_on_the_stored_numbers(device, kind, dtype, 
     cache.append(*(rows[:, :, :210] for rows in whole[1:]))
     edges = [210, 210, 250, 254, 255, 256, 257, 258, 262]
     outs = [cache(*(rows[:, :, start:end] for rows in whole)) for start, end in itertools.pairwise(edges)]
-    assert_codes(cache, *whole[1:])
+    assert_quantized(cache, *whole[1:])
     assert_attended(torch.cat(outs, dim=2), cache, whole[0][:, :, 210:], *whole[1:])
 
 

@@ -21,7 +21,7 @@ def recording_cache(config, capacity=None):
 
 
 def replaying_cache(config, record):
-    """A stock cache that stores what ours did. Its model's own keys could round to a neighbouring code."""
+    """A stock cache that stores what ours did. Its model's own keys could round to a neighbouring int8."""
     cache = transformers.DynamicCache(config=config)
     update = cache.update
 

@@ -24,7 +24,7 @@ Counters = namedtuple("Counters", "live_objects live_buffers libraries pipelines
 Counters.__doc__ = """What the device has seen in this process.
 
 live_objects: Objective-C objects alive now, other than buffers.
-live_buffers: buffers alive now. Pending dispatches keep theirs, so synchronise before comparing.
+live_buffers: buffers alive now. Pending dispatches keep theirs, so synchronize before comparing.
 libraries, pipelines: made so far, whether or not the disk cache had them.
 dispatches: encoded so far.
 synchronizations: waits for the stream so far. Every aten op but a view or an allocation is one.

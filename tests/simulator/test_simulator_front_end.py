@@ -75,7 +75,7 @@ ILLEGAL_BODIES = [
 ILLEGAL_DECLARATIONS = [
     ("constexpr int x = 1;", "must be in the constant address space"),
     ("struct S { static constexpr int x = 1; };", "must be in the constant address space"),
-    ("int f() { return 1; } constant int x = f();", "needs a constant initialiser"),
+    ("int f() { return 1; } constant int x = f();", "needs a constant initializer"),
     ("#include <cmath>", "file not found"),
     ("int main() { return 0; }", "cannot be names"),
     ("void f(int thread) {}", "keyword in Metal"),

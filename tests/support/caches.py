@@ -19,7 +19,7 @@ def as_stored(cache, k, v):
     return [reference.dequantize(*reference.quantize(rows)) if cache.quantize else rows for rows in (k, v)]
 
 
-def assert_codes(cache, k, v):
+def assert_quantized(cache, k, v):
     """k and v are all that was ever appended. A ring holds the last of them."""
     tokens, slots = k.shape[2], cache.keys.shape[2]
     positions = torch.arange(max(tokens - slots, 0), tokens)

@@ -105,7 +105,7 @@ def test_a_bad_file_gives_one_warning_and_the_defaults(own_gpu, old, new, cause)
 
 
 def test_a_rule_must_fit_the_widest_slab_of_values(own_gpu):
-    """Values of the rule's own head size are cut into narrower slabs than those of 256 columns."""
+    """Values of the rule's own head size are cut into narrower column splits than those of 256 columns."""
     head_size, simdgroups = {"mps": (272, 2), "cuda": (576, 4)}[own_gpu]
     text = FORMAT_1.replace('64, "rows"', f'{head_size}, "rows"').replace('groups": 1', f'groups": {simdgroups}')
     _, (message,) = load(own_gpu, text % _profile.identity(own_gpu))

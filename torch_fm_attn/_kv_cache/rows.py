@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._extension.limits import MAX_TOKENS
-from ..reference import CODE_GROUP, NAN_EXPONENT
+from ..reference import GROUP_SIZE, NAN_EXPONENT
 
 NAMES = ("keys", "values", "key_exponents", "value_exponents")
 _NAN_BY_DTYPE = {torch.int8: 0, torch.uint8: NAN_EXPONENT}
@@ -20,7 +20,7 @@ def empty(like: Tensor, shape: tuple[int, ...], quantize: str | None) -> tuple[T
     """Keys or values in that number format, and their exponents."""
     if quantize is None:
         return like.new_empty(shape), None
-    exponents = like.new_empty(*shape[:3], shape[3] // CODE_GROUP, dtype=torch.uint8)
+    exponents = like.new_empty(*shape[:3], shape[3] // GROUP_SIZE, dtype=torch.uint8)
     return like.new_empty(shape, dtype=torch.int8), exponents
 
 

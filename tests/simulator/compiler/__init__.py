@@ -46,7 +46,7 @@ _METAL_AS_CXX = [
 _LOWER = [
     *("-S", "-emit-llvm", "-o", "-"),
     *("-fvisibility=hidden", "-fno-strict-aliasing", "-fno-math-errno", "-fexcess-precision=16"),
-    "-ftrivial-auto-var-init=pattern",  # an uninitialised float reads as NaN
+    "-ftrivial-auto-var-init=pattern",  # an uninitialized float reads as NaN
 ]
 _LINK = [
     *("-shared", "-nostdlib", "-fuse-ld=lld", "-Wl,-z,defs,-z,norelro", f"-Wl,-T,{_HERE / 'library.ld'}"),

@@ -100,7 +100,7 @@ def entry_point(source: Source, kernel: KernelDefinition) -> str:
             "&simulator::machine, {simulator_threadgroup_begin, simulator_threadgroup_end},",
             "{simulator_variables_begin, simulator_variables_end}, {__ehdr_start, _end},",
             "{simulator_constants_begin, simulator_constants_end},",
-            "{simulator_initialisers_begin, simulator_initialisers_end}};",
+            "{simulator_initializers_begin, simulator_initializers_end}};",
         ]
     )
 

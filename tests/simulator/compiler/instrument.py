@@ -1,6 +1,6 @@
 """Puts the calls of include/checks.h into a kernel's LLVM IR.
 
-The IR is inlined and has its scalars in registers, but is not yet optimised. So every access that the author wrote is
+The IR is inlined and has its scalars in registers, but is not yet optimized. So every access that the author wrote is
 still there, with the alignment of its type, and none has been invented or moved across a condition.
 """
 

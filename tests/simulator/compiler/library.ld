@@ -18,9 +18,9 @@ SECTIONS {
     HIDDEN(simulator_constants_end = .);
   }
   /* Renamed so that the loader does not run them: they may divide by a function constant that is not set yet. */
-  initialisers : ALIGN(8) {
-    HIDDEN(simulator_initialisers_begin = .);
+  initializers : ALIGN(8) {
+    HIDDEN(simulator_initializers_begin = .);
     KEEP(*(.init_array))
-    HIDDEN(simulator_initialisers_end = .);
+    HIDDEN(simulator_initializers_end = .);
   }
 } INSERT AFTER .dynamic;

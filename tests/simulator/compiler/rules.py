@@ -95,7 +95,7 @@ SPELLING_RULES = (
         _is_not_constant,
     ),
     Rule(
-        "a program-scope variable needs a constant initialiser",
+        "a program-scope variable needs a constant initializer",
         f"""callExpr({_OURS}, unless(cxxOperatorCallExpr()), callee(functionDecl(unless(isConstexpr()))),
             hasAncestor(varDecl(hasGlobalStorage())))""",
     ),

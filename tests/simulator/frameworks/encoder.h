@@ -25,7 +25,7 @@ void run_encoded();
 
 }  // namespace simulator
 
-// The stream's encoder. It only records; nothing runs until the stream is synchronised.
+// The stream's encoder. It only records; nothing runs until the stream is synchronized.
 @interface SimulatedEncoder : NSObject <MTLComputeCommandEncoder> {
   dispatch_queue_t queue;
   uint64_t lentToBlock;

@@ -52,7 +52,7 @@ Extent checked_extent(MTLSize size, const char* role) {
 }
 
 void execute(Dispatch& dispatch) {
-  const auto& [kernel, constants] = dispatch.pipeline.get()->specialisation;
+  const auto& [kernel, constants] = dispatch.pipeline.get()->specialization;
   Launch launch = {kernel, constants, {}, {}, dispatch.threadgroups, dispatch.threads_per_threadgroup};
   launch.other_matrix_layout = has_other_matrix_layout();
   for (const BufferArgument* argument = kernel->arguments; argument->name; ++argument) {
@@ -141,7 +141,7 @@ using simulator::fault;
   if (!dispatch.pipeline.get()) {
     fault("no pipeline", "no pipeline state was set for this dispatch");
   }
-  const simulator::Kernel& kernel = *dispatch.pipeline.get()->specialisation.kernel;
+  const simulator::Kernel& kernel = *dispatch.pipeline.get()->specialization.kernel;
   for (const simulator::BufferArgument* argument = kernel.arguments; argument->name; ++argument) {
     simulator::check_binding(kernel, *argument, dispatch.slots[argument->index]);
   }

@@ -13,7 +13,7 @@
 namespace simulator {
 
 // A kernel with values for its function constants.
-struct Specialisation {
+struct Specialization {
   const Kernel* kernel;
   std::vector<FunctionConstant> constants;
 };
@@ -37,6 +37,6 @@ const Kernel* compile(const std::string& source, std::string& errors);
 
 @interface SimulatedPipeline : NSObject <MTLComputePipelineState> {
  @public
-  simulator::Specialisation specialisation;
+  simulator::Specialization specialization;
 }
 @end

@@ -45,7 +45,7 @@ std::string text_of(NSString* string, const char* role) { return [checked(string
 
 @interface SimulatedFunction : NSObject <MTLFunction> {
  @public
-  simulator::Specialisation specialisation;
+  simulator::Specialization specialization;
 }
 @end
 
@@ -82,7 +82,7 @@ std::string text_of(NSString* string, const char* role) { return [checked(string
   }
 
   SimulatedFunction* function = [SimulatedFunction new];
-  function->specialisation = {kernel, std::move(constants)};
+  function->specialization = {kernel, std::move(constants)};
   return function;
 }
 
@@ -91,7 +91,7 @@ std::string text_of(NSString* string, const char* role) { return [checked(string
 @implementation SimulatedPipeline
 
 - (NSUInteger)maxTotalThreadsPerThreadgroup {
-  return std::min(specialisation.kernel->max_threads_per_threadgroup, simulator::pipeline_thread_limit());
+  return std::min(specialization.kernel->max_threads_per_threadgroup, simulator::pipeline_thread_limit());
 }
 
 - (NSUInteger)threadExecutionWidth {
@@ -99,7 +99,7 @@ std::string text_of(NSString* string, const char* role) { return [checked(string
 }
 
 - (NSUInteger)staticThreadgroupMemoryLength {
-  return threadgroup_bytes(*specialisation.kernel);
+  return threadgroup_bytes(*specialization.kernel);
 }
 
 @end
@@ -128,8 +128,8 @@ std::string text_of(NSString* string, const char* role) { return [checked(string
 }
 
 - (id<MTLComputePipelineState>)newComputePipelineStateWithFunction:(id<MTLFunction>)function error:(NSError**)error {
-  const SimulatedFunction* specialised = checked(function, [SimulatedFunction class], "function");
-  const simulator::Kernel& kernel = *specialised->specialisation.kernel;
+  const SimulatedFunction* specialized = checked(function, [SimulatedFunction class], "function");
+  const simulator::Kernel& kernel = *specialized->specialization.kernel;
   if (threadgroup_bytes(kernel) > kMaxThreadgroupMemory) {
     return fail_with(error, "Threadgroup memory size (" + std::to_string(threadgroup_bytes(kernel)) +
                                 ") exceeds the maximum threadgroup memory allowed (" +
@@ -141,7 +141,7 @@ std::string text_of(NSString* string, const char* role) { return [checked(string
   }
   ++simulator_counters.pipelines;
   SimulatedPipeline* pipeline = [SimulatedPipeline new];
-  pipeline->specialisation = specialised->specialisation;
+  pipeline->specialization = specialized->specialization;
   return pipeline;
 }
 

@@ -86,7 +86,7 @@ struct Section {
   T* end() const { return last; }
 };
 
-using Initialiser = void (*)();
+using Initializer = void (*)();
 
 // Exported by every compiled library as `simulator_kernel`.
 struct Kernel {
@@ -99,7 +99,7 @@ struct Kernel {
   Section<ThreadgroupVariable> threadgroup_variables;
   Section<unsigned char> library;                // all of it, as loaded
   Section<FunctionConstant> function_constants;  // only those that the kernel uses
-  Section<Initialiser> initialisers;             // of program-scope constants, which may depend on function constants
+  Section<Initializer> initializers;             // of program-scope constants, which may depend on function constants
 };
 
 }  // namespace simulator

@@ -65,10 +65,10 @@ void thread_body() {
   stop_running_thread(Stop::kFinished, nullptr, false);
 }
 
-void initialiser_body() {
+void initializer_body() {
   schedule.running->stack_top = static_cast<const char*>(__builtin_frame_address(0));
-  for (const Initialiser initialise : schedule.launch->kernel->initialisers) {
-    initialise();
+  for (const Initializer initialize : schedule.launch->kernel->initializers) {
+    initialize();
   }
   stop_running_thread(Stop::kFinished, nullptr, false);
 }
@@ -210,10 +210,10 @@ void run_threadgroup(const Launch& launch, Extent group, std::span<Thread> threa
   history.finish_threadgroup();
 }
 
-// On a fiber, since the initialisers are checked like the rest of the kernel.
-void initialise_constants() {
+// On a fiber, since the initializers are checked like the rest of the kernel.
+void initialize_constants() {
   Thread thread = {};
-  thread.fiber = make_fiber(0, initialiser_body);
+  thread.fiber = make_fiber(0, initializer_body);
   schedule.threadgroup = {};
   run_simdgroup({&thread, 1});
 }
@@ -244,7 +244,7 @@ void run(const Launch& launch) {
   const Kernel& kernel = *launch.kernel;
   *kernel.machine = &schedule.machine;
   std::ranges::copy(launch.function_constants, kernel.function_constants.begin());
-  initialise_constants();
+  initialize_constants();
 
   std::vector<Thread> threads(volume(launch.threads_per_threadgroup));
   for (unsigned long index = 0; index < volume(launch.threadgroups); ++index) {

@@ -16,7 +16,7 @@ SIMULATOR_CHECK simulator_check_write(const void* address, ulong bytes, ulong al
   simulator::machine->check_access(address, bytes, alignment, true, place);
 }
 
-// For a thread's own variable. It looks only at the offset, so the optimiser can drop it when an index is in range.
+// For a thread's own variable. It looks only at the offset, so the optimizer can drop it when an index is in range.
 SIMULATOR_CHECK simulator_check_local(const char* address, ulong bytes, ulong alignment, const char* variable,
                                       ulong variable_bytes, const char* place) {
   const ulong offset = address - variable;

@@ -14,7 +14,7 @@ extern "C" unsigned char simulator_threadgroup_begin[], simulator_threadgroup_en
 extern "C" simulator::ThreadgroupVariable simulator_variables_begin[], simulator_variables_end[];
 extern "C" unsigned char __ehdr_start[], _end[];  // the linker's names for those of the whole library
 extern "C" simulator::FunctionConstant simulator_constants_begin[], simulator_constants_end[];
-extern "C" simulator::Initialiser simulator_initialisers_begin[], simulator_initialisers_end[];
+extern "C" simulator::Initializer simulator_initializers_begin[], simulator_initializers_end[];
 #pragma GCC visibility pop
 
 // LLVM narrows to bfloat by calling this, and older C runtimes lack it. Rounds to nearest, ties to even.
@@ -56,7 +56,7 @@ constexpr ConstantType constant_type() {
                               : ConstantType::kFloat;
 }
 
-// Laid out as a FunctionConstant. It is volatile because the runner sets it behind the optimiser's back.
+// Laid out as a FunctionConstant. It is volatile because the runner sets it behind the optimizer's back.
 template <typename T>
 struct TypedConstant {
   unsigned index;
