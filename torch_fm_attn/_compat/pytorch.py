@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _get_tracing_state, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 any_requires_grad = torch._C._any_requires_grad
 below_autograd = torch._C._AutoDispatchBelowAutograd
+is_autocast_on_outside_mps = torch._C._is_any_autocast_enabled
 is_transformed = torch._C._are_functorch_transforms_active
 leaves_of = torch.utils._pytree.tree_leaves
 unregister = torch.library.Library._destroy
@@ -31,13 +34,8 @@ def is_in_gradient_transform() -> bool:
 
 
 def is_traced() -> bool:
-    """Whether anything may record or transform the ops that are called."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
-        or is_transformed()
-    )
+    """Whether anything may record or transform the ops that are called on real tensors."""
+    return bool(is_dynamo_compiling() or _len_torch_dispatch_stack() or _get_tracing_state() or is_transformed())
 
 
 def argument_names(op: Any) -> list[str]:
@@ -51,7 +49,10 @@ def without_wrapper(op: Any) -> Any:
 
 def version_of(tensor: Tensor) -> int | None:
     """A count of the writes to the tensor, or None for one that keeps none."""
-    return None if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # it was made under inference mode
+        return None
 
 
 def count_tensors_sharing(tensor: Tensor) -> int:

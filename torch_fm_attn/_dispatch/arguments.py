@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._compat.pytorch import any_requires_grad, is_in_forward_mode
+from .._compat.pytorch import any_requires_grad, is_autocast_on_outside_mps, is_in_forward_mode
 from .._extension.limits import DTYPES
 
 
@@ -125,7 +125,9 @@ def autocast(rows: Tensor) -> Tensor:
 
 def are_plain(q: Any, k: Any, v: Any) -> bool:
     """Whether `require_tensors` and `autocast` have nothing to do. It takes a fraction of their time."""
-    return type(q) is type(k) is type(v) is Tensor and not is_in_forward_mode() and autocast_dtype(q) is None
+    if not type(q) is type(k) is type(v) is Tensor or is_in_forward_mode():
+        return False
+    return not (q.is_mps or is_autocast_on_outside_mps()) or autocast_dtype(q) is None
 
 
 def as_stored(rows: Tensor, cache: Tensor) -> Tensor:

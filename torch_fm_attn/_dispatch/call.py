@@ -20,10 +20,14 @@ def op_arguments(q: Tensor, kv: KVView, options: Options) -> dict[str, Any]:
 
 
 def attend(q: Tensor, kv: KVView, options: Options, return_lse: bool = False) -> Any:
-    k, v, named = kv.k, kv.v, op_arguments(q, kv, options)
+    return run_attention(q, kv.k, kv.v, op_arguments(q, kv, options), return_lse)
+
+
+def run_attention(q: Tensor, k: Tensor, v: Tensor, named: dict[str, Any], return_lse: bool = False) -> Any:
+    causal = named.pop("causal", False)  # as the only keyword, it would cost half a microsecond
     if return_lse is not False or is_traced() or type(q) is not Tensor or needs_gradient(q, k, v, *named.values()):
-        return run_public_op(_attention_op, (q, k, v), named, return_lse)
-    return _output_only_op(q, k, v, named.pop("causal", False), **named)  # the first keyword costs half a microsecond
+        return run_public_op(_attention_op, (q, k, v, causal), named, return_lse)
+    return _output_only_op(q, k, v, causal, **named)
 
 
 def run_public_op(op: Any, inputs: tuple[Any, ...], named: dict[str, Any], return_lse: bool) -> Any:

@@ -1,6 +1,6 @@
 """The options of an attention call. This is their only list in Python, and mps_ops/host/ops/options.h is C++'s."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any, TypedDict, get_type_hints
 
 import torch
@@ -38,18 +38,22 @@ class Options(TypedDict, total=False):
     num_splits: Annotated[int, integer, 0]
 
 
-FIELDS = {name: annotation.__metadata__ for name, annotation in get_type_hints(Options, include_extras=True).items()}
+_HINTS = get_type_hints(Options, include_extras=True)
+_CHECKS, _DEFAULTS = ({name: hint.__metadata__[nth] for name, hint in _HINTS.items()} for nth in range(2))
+
+
+def refuse_unknown(names: Iterable[str], known: Collection[str] = _HINTS.keys()) -> None:
+    for name in names:
+        if name not in known:
+            raise TypeError(f"{name} is given, but the options here are {', '.join(sorted(known))}")
 
 
 def option_arguments(options: Mapping[str, Any], q: Tensor) -> dict[str, Any]:
     """Those that differ from their defaults, by the schemas' names. An op that lacks one of them raises."""
     given = {}
-    for name, value in options.items():
-        if name not in FIELDS:
-            raise TypeError(f"{name} is given, but there is no such option")
-        check, default = FIELDS[name]
-        if value is not default:
-            given[name] = check(name, value)
+    for name in options:
+        if options[name] is not _DEFAULTS[name]:
+            given[name] = _CHECKS[name](name, options[name])
     if "window_size" in given:
         given["window_left"], given["window_right"] = given.pop("window_size")
     if "kv_start" in given and isinstance(given["kv_start"], Tensor):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .._dispatch.arguments import integer, operands, optional_tensor, tensor
-from .._dispatch.call import attend, op_arguments, run_public_op
+from .._dispatch.call import attend, op_arguments, run_attention, run_public_op
 from .._dispatch.kv_view import KVView
-from .._dispatch.options import Options
+from .._dispatch.options import Options, option_arguments
 
 
 @overload
@@ -70,6 +70,8 @@ def attention(  # type: ignore[misc]
         "kv_start": kv_start,
         "dropout_p": dropout_p,
     }
+    if kv_len is None and block_table is None:  # a view would add nothing, and a twentieth to a small call's time
+        return run_attention(q, k, v, option_arguments(options, q), return_lse)
     return attend(q, KVView(k, v, kv_len, block_table), options, return_lse)
 
 

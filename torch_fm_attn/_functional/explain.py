@@ -10,7 +10,7 @@ from torch import Tensor
 from .._dispatch.arguments import autocast_dtype, flag, require_tensors
 from .._dispatch.call import op_arguments
 from .._dispatch.kv_view import KVView
-from .._dispatch.options import Options
+from .._dispatch.options import Options, refuse_unknown
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **opti
     require_tensors(q=q, k=k, v=v)
     flag("return_lse", return_lse)  # it changes no launch
     kv_len, block_table = options.pop("kv_len", None), options.pop("block_table", None)
+    refuse_unknown(options)
     if block_table is None:
         q, k, v = map(_as_autocast_would_give, (q, k, v))
     elif autocast_dtype(q) is not None:

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.pytorch import argument_names, copy_all, without_wrapper, zero_all
-from .._dispatch.arguments import are_plain, as_stored, flag, integer_in, needs_gradient, require_rank, tensor
+from .._compat.pytorch import argument_names, copy_all, is_in_forward_mode, without_wrapper, zero_all
+from .._dispatch.arguments import as_stored, flag, integer_in, needs_gradient, require_rank, tensor
 from .._dispatch.inference_only import depending_on, detached
 from .._dispatch.kv_view import KVView
-from .._dispatch.options import FIELDS, option_arguments
+from .._dispatch.options import Options, option_arguments, refuse_unknown
 from .._extension.limits import MAX_RING_POSITION, MAX_TOKENS
 from . import rows
 from .padding import padded, padded_size, trimmed
@@ -17,7 +17,7 @@ from .state import CacheState
 
 _step_op = torch.ops.fm_attn.cache_step.default
 _eager_step_op = without_wrapper(_step_op)
-_OPTIONS = {"window_size", "return_lse", *(name for name in FIELDS if name in argument_names(_step_op))}
+_OPTIONS = {"window_size", "return_lse", *(Options.__annotations__.keys() & argument_names(_step_op))}
 
 
 class KVCache(CacheState):
@@ -146,9 +146,9 @@ class KVCache(CacheState):
 
     def _takes_as_they_are(self, q: Any, k: Any, v: Any) -> bool:
         """Whether `_as_stored` has nothing to do that the op does not. It takes a fraction of the time."""
-        if self._is_padded or not are_plain(q, k, v) or not q.ndim == k.ndim == 4:
+        if not type(q) is type(k) is type(v) is Tensor or self._is_padded or is_in_forward_mode():
             return False
-        return self.quantize is None or q.dtype == k.dtype == self._buffer_table()["_number"].dtype
+        return q.ndim == k.ndim == 4 and q.dtype == k.dtype == v.dtype == self._buffer_table()["_number"].dtype
 
     def _as_stored(self, name: str, given: Any) -> Tensor:
         """q, k or v in the storage's form. Under autocast that includes its dtype, which autocast never changes."""
@@ -189,9 +189,7 @@ class KVCache(CacheState):
 
     def _lse_and_arguments(self, q: Any, given: dict[str, Any]) -> tuple[Tensor | None, dict[str, Any]]:
         """A tensor for the lse if it is wanted, and the op's options."""
-        if not given.keys() <= _OPTIONS:
-            unknown = min(given.keys() - _OPTIONS)
-            raise TypeError(f"{unknown} is given, but a cache's options are {', '.join(sorted(_OPTIONS))}")
+        refuse_unknown(given, _OPTIONS)
         wants_lse = "return_lse" in given and flag("return_lse", given.pop("return_lse"))
         if self._is_padded and given.get("scale") is None and padded_size(self.head_dim) != self.head_dim:
             given["scale"] = self.head_dim**-0.5  # not the padded size's

@@ -15,8 +15,8 @@ from .._dispatch.arguments import (
     optional_tensor,
     require_tensors,
 )
-from .._dispatch.call import attend
-from .._dispatch.kv_view import KVView
+from .._dispatch.call import run_attention
+from .._dispatch.options import option_arguments
 from .._functional.attention import attention
 
 
@@ -37,7 +37,7 @@ def scaled_dot_product_attention(
     """
     if attn_mask is None and _needs_no_translation(query, key, value, dropout_p, is_causal, enable_gqa):
         try:
-            return attend(query, KVView(key, value), {"causal": is_causal, "scale": scale})
+            return run_attention(query, key, value, option_arguments({"causal": is_causal, "scale": scale}, query))
         except (TypeError, ValueError):
             pass  # it needs broadcasting or conversion, or it is refused below
     require_tensors(query=query, key=key, value=value)

@@ -5,7 +5,6 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/where.h>
-#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include "host/ops/ops.h"
 
@@ -125,6 +124,7 @@ KVView window_with_new_tokens(const Step& step, const KVView& ring) {
 }  // namespace
 
 Results cache_step(Arguments& arguments) {
+  arguments.refuse_derivatives("cache_step");
   Step step{arguments};
   check_state(step);
   const std::optional<AppendCall> append = step.k ? std::optional(checked_step_append(step)) : std::nullopt;
@@ -153,7 +153,7 @@ TORCH_LIBRARY_FRAGMENT(fm_attn, library) {
       "Tensor(d!)? v_exponents, Tensor(e!) length, Tensor(f!) next_length, SymInt? known_length, int sliding_window, "
       "Tensor(g!)? lse";
   define<cache_step>(library, "cache_step", step + options_schema(kCacheStep) + ") -> Tensor");
-  library.impl("cache_step", c10::DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback());
+  library.impl("cache_step", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
 }
 
 }  // namespace fm

@@ -2,6 +2,7 @@
 // defaults at its end. One with many arguments is a boxed kernel: it reads them off the dispatcher's stack.
 #pragma once
 
+#include <ATen/core/grad_mode.h>
 #include <ATen/core/stack.h>
 #include <torch/library.h>
 
@@ -10,17 +11,26 @@ namespace fm {
 // A call's arguments, to be taken once each, in the schema's order.
 class Arguments {
  public:
-  explicit Arguments(c10::IValue* first) : next_(first) {}
+  Arguments(c10::IValue* first, size_t count) : next_(first), end_(first + count) {}
 
   template <typename T>
   T take() {
     return std::move(*next_++).to<T>();
   }
 
-  const c10::IValue* next() const { return next_; }
+  bool are_all_taken() const { return next_ == end_; }
+
+  // For an op that autograd falls through. PyTorch's own refusal would add a tenth to its time.
+  void refuse_derivatives(const char* op) const {
+    for (const c10::IValue* each = next_; each != end_; ++each) {
+      if (!each->isTensor()) continue;
+      const bool needs_gradient = each->toTensor().requires_grad() && at::GradMode::is_enabled();
+      TORCH_CHECK_NOT_IMPLEMENTED(!needs_gradient && !each->toTensor()._fw_grad(0).defined(), op, " has no derivative");
+    }
+  }
 
  private:
-  c10::IValue* next_;
+  c10::IValue *next_, *end_;
 };
 
 using Results = c10::SmallVector<c10::IValue, 5>;
@@ -28,9 +38,9 @@ using Results = c10::SmallVector<c10::IValue, 5>;
 template <Results (*run)(Arguments&)>
 void run_boxed(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const size_t count = op.schema().arguments().size();
-  Arguments arguments(stack->data() + stack->size() - count);
+  Arguments arguments(stack->data() + stack->size() - count, count);
   Results results = run(arguments);
-  TORCH_INTERNAL_ASSERT(arguments.next() == stack->data() + stack->size(), op.schema(), " has an unread argument");
+  TORCH_INTERNAL_ASSERT(arguments.are_all_taken(), op.schema(), " has an unread argument");
   torch::jit::drop(*stack, count);
   for (c10::IValue& result : results) stack->push_back(std::move(result));
 }
