@@ -1,5 +1,6 @@
 """One suite for every device. A test that takes `device` runs on each one present, and skips on the others."""
 
+import gc
 import os
 import zlib
 
@@ -66,8 +67,15 @@ def pytest_make_parametrize_id(val):
     return str(val).removeprefix("torch.").replace(" ", "") if isinstance(val, (torch.dtype, tuple)) else None
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(config, items):
     """Leaves out the cases of an absent NVIDIA GPU, whose skips would bury the ones worth reading."""
+    from support import SIMULATED
+
+    for item in items:
+        if SIMULATED and item.get_closest_marker("mps") and item.get_closest_marker("long_if_simulated"):
+            item.add_marker("long")
+    gc.freeze()  # what is imported by now lives on, and walking it makes every collection slow
     if torch.cuda.is_available():
         return
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cuda")])

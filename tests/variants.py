@@ -97,9 +97,9 @@ def main():
     sources = all_sources() if options.all else covering_sources()
     for number, source in enumerate(sources):
         if options.check:
-            from simulator.compiler import compile_library
+            from simulator.compiler import check_source
 
-            compile_library(source)
+            check_source(source)
         else:
             options.write.mkdir(parents=True, exist_ok=True)
             (options.write / f"{macros_of(source)['KERNEL']}_{number}.metal").write_text(source)

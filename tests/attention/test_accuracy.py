@@ -3,27 +3,41 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DTYPES, assert_accurate, attend, check_attention, guarded, kernels, make_inputs
+from support import (
+    DTYPES,
+    MOSTLY_FLOAT16,
+    assert_accurate,
+    attend,
+    check_attention,
+    guarded,
+    kernels,
+    long_if_simulated,
+    make_inputs,
+)
 
 from torch_fm_attn import reference
 from torch_fm_attn._extension.tuning import tuned
 from torch_fm_attn._selftest.accuracy import largest
 
-KEY_COUNTS = [1, 2, 16, 17, 513, 4097]
+KEY_COUNTS = [1, 2, 16, 17, 513, long_if_simulated(4097)]
 SHAPES = [(16, 2, 256), (8, 2, 128), (9, 3, 64)]
+# In the simulator, `make test` pairs each shape with one dtype.
+KINDS = [
+    (dtype, heads) if row == column else long_if_simulated(dtype, heads)
+    for row, dtype in enumerate(DTYPES)
+    for column, heads in enumerate(SHAPES)
+]
 
 
 @pytest.mark.parametrize("keys", KEY_COUNTS)
-@pytest.mark.parametrize("heads", SHAPES)
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("dtype", "heads"), KINDS)
 def test_decode(device, dtype, heads, keys):
     for peaked in (False, True):
         check_attention(device, *make_inputs(heads, 1, keys, dtype=dtype, peaked=peaked), causal=True)
 
 
 @pytest.mark.parametrize("keys", KEY_COUNTS)
-@pytest.mark.parametrize("heads", SHAPES)
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("dtype", "heads"), KINDS)
 def test_prefill(device, dtype, heads, keys):
     tokens = 5 if keys > 513 else min(max(keys, 3), 19)
     for peaked in (False, True):
@@ -31,7 +45,7 @@ def test_prefill(device, dtype, heads, keys):
 
 
 @pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", MOSTLY_FLOAT16)
 def test_a_whole_prompt(device, dtype, causal):
     check_attention(device, *make_inputs((3, 1, 64), 513, 513, batch=1, dtype=dtype, peaked=True), causal=causal)
 
@@ -63,12 +77,12 @@ def test_float32_decode_meets_the_tight_bound(device, heads, keys):
     ("dim", "value_dim", "dtype"),
     [
         (1, 1, torch.float32),
-        (40, 40, torch.float16),
+        long_if_simulated(40, 40, torch.float16),
         (72, 80, torch.bfloat16),
-        (160, 3, torch.float32),
-        (192, 128, torch.float16),
+        long_if_simulated(160, 3, torch.float32),
+        long_if_simulated(192, 128, torch.float16),
         (33, 257, torch.bfloat16),
-        (512, 512, torch.float16),
+        long_if_simulated(512, 512, torch.float16),
         (576, 512, torch.bfloat16),
     ],
 )
@@ -95,8 +109,7 @@ def test_forced_split_counts(gpu, dtype, tokens, kernel, splits):
         check_attention(gpu, q, k, v, causal=True, kv_len=torch.tensor([300, 23]))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("heads", SHAPES)
+@pytest.mark.parametrize(("dtype", "heads"), KINDS)
 @pytest.mark.parametrize("decode_rows", [0, 64])
 def test_either_kernel_serves_a_few_rows(gpu, decode_rows, heads, dtype):
     with tuned(decode_rows=decode_rows, splits=2):

@@ -18,9 +18,11 @@ from torch_fm_attn._selftest.check import _outcome
 HOSTILE = [-(2**63), -(2**31), -1, 34, 2**24 + 1, 2**31 - 1, 2**32 + 5, 2**63 - 1]
 
 
+@pytest.mark.long_if_simulated
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_each_kernel_family(gpu, case, dtype):
+    """test_check.py runs the same cases in the simulator."""
     inputs = make_inputs(case.heads, case.tokens, case.keys, dtype=dtype, peaked=True)
     with tuned(splits=case.splits):
         out = case.run(*(tensor.to(gpu) for tensor in inputs), causal=True, **on_device(case.options, gpu))

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import DTYPES, SIMULATED, make_inputs, on_device, same_bits, uniform
+from support import DTYPES, SIMULATED, long_if_simulated, make_inputs, on_device, same_bits, uniform
 from support.gradients import check_gradients, check_packed_gradients, differentiate, upstream_for, with_lse
 from support.packing import packed_inputs
 
@@ -34,7 +34,7 @@ def test_lengths_off_the_tile_edges(device, dtype, tokens, keys, causal):
         (1, 1, torch.float32),
         (59, 55, torch.float16),
         (128, 128, torch.bfloat16),
-        (192, 128, torch.float16),
+        long_if_simulated(192, 128, torch.float16),
         (256, 256, torch.float32),
     ],
 )
@@ -141,7 +141,7 @@ def test_each_rows_probabilities_still_add_up_to_one_at_scores_of_1e9(device, dt
     assert (v.grad.cpu().float().sum(dim=2) == 3 * tokens).all()
 
 
-@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("splits", [1, long_if_simulated(3)])
 def test_fetching_a_step_ahead(gpu, splits):
     """NVIDIA's profile does, and a tuned one may."""
     q, k, v = make_inputs((3, 1, 64), 90, 260, batch=1, dtype=torch.float16, peaked=True)

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from support import DTYPES, attend, check_attention, make_inputs, means, same_bits
+from support import MOSTLY_FLOAT16, attend, check_attention, make_inputs, means, same_bits
 
 HEADS = (9, 3, 64)
 
@@ -83,7 +83,7 @@ def test_options_combine(any_path, names):
     check_attention(any_path, *make_inputs(HEADS, 3, 70, peaked=True), kv_len=torch.tensor([70, 50]), **options)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", MOSTLY_FLOAT16)
 def test_keys_that_a_row_cannot_see_change_no_bit(any_path, dtype):
     q, k, v = make_inputs(HEADS, 3, 70, dtype=dtype)
     options = {name: make() for name, make in OPTIONS.items()}

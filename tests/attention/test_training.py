@@ -72,6 +72,7 @@ def test_dropout_is_fresh_on_each_call_and_the_same_in_its_backward(device, wrap
     assert agreement == pytest.approx([0.5] * 6, abs=0.05)
 
 
+@pytest.mark.long_if_simulated
 def test_autocast_returns_gradients_in_the_inputs_dtypes(device):
     inputs = [rows.to(device).requires_grad_() for rows in (*make_inputs(HEADS, 9, 20), uniform(6))]
     with torch.autocast(device, dtype=torch.float16):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, assert_accurate, make_inputs, same_bits
+from support import ROOT, assert_accurate, long_case, make_inputs, same_bits
 
 import torch_fm_attn as fa
 from torch_fm_attn._extension.tuning import tuned
@@ -40,13 +40,13 @@ def spilled_bytes(report):
     ("profile", "architecture", "dtype", "heads", "tokens", "batch"),
     [
         ("nvidia", 90, torch.bfloat16, (32, 8, 128), 1, 1),
-        ("nvidia", 90, torch.float16, (16, 2, 256), 4096, 1),
+        long_case("nvidia", 90, torch.float16, (16, 2, 256), 4096, 1),
         ("nvidia", 80, torch.bfloat16, (16, 2, 96), 2, 1),
-        ("nvidia", 120, torch.float32, (16, 2, 256), 1, 1),
+        long_case("nvidia", 120, torch.float32, (16, 2, 256), 1, 1),
         ("nvidia", 89, torch.float32, (64, 8, 64), 4096, 1),
         ("nvidia", 90, torch.float16, (64, 8, 64), 1, 16),
-        ("nvidia", 90, torch.float16, (32, 8, 128), 1, 16),
-        ("apple", 90, torch.float16, (16, 2, 256), 1, 1),
+        long_case("nvidia", 90, torch.float16, (32, 8, 128), 1, 16),
+        long_case("apple", 90, torch.float16, (16, 2, 256), 1, 1),
         ("apple", 90, torch.bfloat16, (64, 8, 64), 4096, 1),
     ],
 )
@@ -59,7 +59,9 @@ def test_attention_variants_compile_without_spills(
     assert {spilled_bytes(compile_for_cuda(launch.variant, architecture)) for launch in launches} == {0}
 
 
-@pytest.mark.parametrize(("profile", "dtype", "dim"), [("nvidia", torch.float16, 64), ("apple", torch.bfloat16, 128)])
+@pytest.mark.parametrize(
+    ("profile", "dtype", "dim"), [("nvidia", torch.float16, 64), long_case("apple", torch.bfloat16, 128)]
+)
 def test_backward_variants_compile_without_spills(compile_for_cuda, profile, dtype, dim):
     q, k = meta(1, 32, 4096, dim, dtype=dtype), meta(1, 8, 4096, dim, dtype=dtype)
     with tuned(profile, cores=132):

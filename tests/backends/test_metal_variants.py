@@ -21,6 +21,9 @@ def test_the_covering_set_has_every_kernel(sources):
 @pytest.mark.skipif(not SIMULATED, reason="needs the simulator's front end: use tests/simulate")
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_the_covering_set_passes_the_strict_front_end(sources, shard):
-    from simulator.compiler import compile_library
+    from simulator.compiler import CompileError, check_source
 
-    assert {compile_library(source).suffix for source in sources[shard::SHARDS]} == {".so"}
+    for source in sources[shard::SHARDS]:
+        check_source(source)
+    with pytest.raises(CompileError, match="static"):
+        check_source(source + "void planted() { static int x; }")

@@ -38,9 +38,9 @@ TWO_RANK_CASES = [
 
 def run_cases(folder, ranks, cases, python=sys.executable):
     """A rank that fails closes its connections, which ends the others."""
-    script, store = ROOT / "tests" / "support" / "sharded_cases.py", folder / "store"
-    commands = [[python, script, str(rank), str(ranks), store, *cases] for rank in range(ranks)]
-    processes = [subprocess.Popen(command, env=ENVIRONMENT) for command in commands]
+    program = python, "-m", "support.sharded_cases"
+    commands = [[*program, str(rank), str(ranks), folder / "store", *cases] for rank in range(ranks)]
+    processes = [subprocess.Popen(command, env=ENVIRONMENT, cwd=ROOT / "tests") for command in commands]
     assert [process.wait() for process in processes] == [0] * ranks
 
 
@@ -69,6 +69,7 @@ def test_dtensors_on_another_torch_release(tmp_path):
     run_cases(tmp_path, 2, TWO_RANK_CASES, os.environ["FM_ATTN_OTHER_PYTHON"])
 
 
+@pytest.mark.long
 def test_the_sharded_cache_agrees_with_float64():
     printed = printed_by(EXAMPLE, "--prompt", "1001", "--steps", "4")
     assert "hold [503, 502] of 1005" in printed and "agree with float64" in printed

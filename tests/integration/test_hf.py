@@ -3,14 +3,14 @@
 import pytest
 import torch
 import transformers
-from support import SIMULATED
+from support import SIMULATED, long_case, long_if_simulated
 from support.hf import HOLES, MODES, STEPS, Spy, assert_close, eager, ours, prompt_for
 from support.tiny_models import VOCABULARY, WINDOW, generated_logits, left_padded, tiny_model
 
 from torch_fm_attn import hf
 
-DECODERS = ["llama", "mistral", "gemma2", "gemma3_text", "gpt_oss", "qwen3_5_text", "deepseek_v3"]
-ON_EVERY_DEVICE = ["llama", "gemma2", "gpt_oss"]
+DECODERS = ["llama", "gemma2", "gpt_oss", "qwen3_5_text", "deepseek_v3", *map(long_case, ("mistral", "gemma3_text"))]
+ON_EVERY_DEVICE = ["gemma2", *map(long_if_simulated, ("llama", "gpt_oss"))]
 
 
 def check_generation(model_type, mode, device, steps):

@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 import transformers
+from support import long_case
 from support.tiny_models import VOCABULARY, tiny_model
 
 from torch_fm_attn import hf
@@ -95,7 +96,7 @@ def test_an_encoder_keeps_packed_sequences_apart(tokens):
         torch.testing.assert_close(packed[span], alone, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("inputs", [{}, COLLATED], ids=["positions", "both"])
+@pytest.mark.parametrize("inputs", [long_case({}), COLLATED], ids=["positions", "both"])
 def test_a_compiled_model_trains_on_packed_sequences(tokens, inputs):
     torch.compiler.reset()
     eager, ours = model_pair("gemma2")

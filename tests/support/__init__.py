@@ -17,6 +17,18 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 GUARD = 512  # elements on each side
 
 
+def long_case(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+def long_if_simulated(*values):
+    return pytest.param(*values, marks=pytest.mark.long_if_simulated)
+
+
+# For a test whose subject is not the dtype. Every kernel still runs in all three, in `check`.
+MOSTLY_FLOAT16 = [torch.float16, *map(long_if_simulated, (torch.float32, torch.bfloat16))]
+
+
 def uniform(*shape, dtype=torch.float32):
     return (torch.rand(shape) * 2 - 1).to(dtype)
 

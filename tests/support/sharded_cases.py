@@ -1,4 +1,4 @@
-"""One rank of test_distributed.py: `python sharded_cases.py RANK RANKS STORE CASE...`.
+"""One rank of test_distributed.py: `python -m support.sharded_cases RANK RANKS STORE CASE...`.
 
 A rank takes seconds to start, so one serves many cases. Every rank draws the same inputs.
 """

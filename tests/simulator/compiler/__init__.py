@@ -7,6 +7,7 @@ x86-64 code.
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from .. import toolchain
@@ -57,6 +58,12 @@ def compile_library(text: str) -> Path:
     """The library for this source, from the cache if it is there. Raises CompileError for an illegal source."""
     ingredients = [*toolchain.files_under(_HERE), toolchain.SIMULATOR / "runner" / "kernel_abi.h"]
     return toolchain.cached("kernels", ".so", [text, *ingredients], lambda output: _compile(text, output))
+
+
+def check_source(text: str) -> None:
+    """Raises CompileError for an illegal source. Generating no code, it takes a quarter of `compile_library`'s time."""
+    with tempfile.TemporaryDirectory() as folder:
+        _check(translated(text), Path(folder) / "kernel.cpp")
 
 
 def main() -> None:
