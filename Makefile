@@ -51,6 +51,9 @@ test-long: .venv/test-installed
 	$(PYTHON_RUN) python tests/draws.py --device cpu --draws 5000 --processes 2
 	$(PYTHON_RUN) python tests/draws.py --device cpu --draws 2000 --processes 2 --gradients
 	$(PYTHON_RUN) python tests/architectures.py
+ifeq ($(shell uname -s),Linux)
+	$(MAKE) --no-print-directory apple-link THOROUGH=1
+endif
 
 # Builds the simulated device, and the extension with its Metal back end.
 simulator: .venv/test-installed

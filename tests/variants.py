@@ -5,6 +5,7 @@ tests/simulate tests/variants.py --all --check    compiles each one with the sim
 """
 
 import argparse
+import functools
 import itertools
 import re
 from pathlib import Path
@@ -78,6 +79,7 @@ def _traits(source):
     return alone | {(kernel, element, name, macros[name]) for name in paths}
 
 
+@functools.cache
 def covering_sources():
     traits = {source: _traits(source) for source in all_sources(TELLING_HEAD_SIZES)}
     missing, chosen = set().union(*traits.values()), []

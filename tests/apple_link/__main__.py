@@ -12,12 +12,9 @@ from .locations import APPLE_HEADERS, WORKSPACE, torch_releases
 
 def builds(thorough):
     """Pairs of a compiler and a release of PyTorch."""
-    oldest, *between, newest = releases = torch_releases()
-    if thorough:
-        return list(itertools.product((NEW, OLD), releases))
-    # A new clang mangles some templates to names that an old torch lacks. The newest torch needs macOS 15 for MPS,
-    # whose tools are past Apple clang 15.
-    return [(NEW, oldest), *((OLD, release) for release in between), (NEW, newest)]
+    oldest, newest = releases = torch_releases()
+    # A new clang mangles some templates to names that an old torch lacks, and a new torch may need a new clang.
+    return list(itertools.product((NEW, OLD), releases)) if thorough else [(NEW, oldest), (OLD, newest)]
 
 
 def report(subject, faults):

@@ -51,7 +51,7 @@ def test_a_whole_prompt(device, dtype, causal):
 
 
 @pytest.mark.parametrize("heads", [(16, 2, 256), (32, 8, 128)])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", MOSTLY_FLOAT16)
 def test_a_long_prompt(cuda, dtype, heads):
     q, k, v = make_inputs(heads, 4097, 4097, batch=1, dtype=dtype, peaked=True)
     out = attend(cuda, q, k, v, causal=True)
@@ -61,7 +61,7 @@ def test_a_long_prompt(cuda, dtype, heads):
 
 
 @pytest.mark.parametrize("keys", KEY_COUNTS)
-@pytest.mark.parametrize("heads", SHAPES)
+@pytest.mark.parametrize("heads", [SHAPES[0], long_if_simulated(SHAPES[1]), SHAPES[2]])
 def test_float32_decode_meets_the_tight_bound(device, heads, keys):
     q, k, v = make_inputs(heads, 1, keys, batch=1)
     out = attend(device, q, k, v).cpu().double()
@@ -78,7 +78,7 @@ def test_float32_decode_meets_the_tight_bound(device, heads, keys):
     [
         (1, 1, torch.float32),
         long_if_simulated(40, 40, torch.float16),
-        (72, 80, torch.bfloat16),
+        long_if_simulated(72, 80, torch.bfloat16),
         long_if_simulated(160, 3, torch.float32),
         long_if_simulated(192, 128, torch.float16),
         (33, 257, torch.bfloat16),
@@ -116,7 +116,7 @@ def test_either_kernel_serves_a_few_rows(gpu, decode_rows, heads, dtype):
         check_attention(gpu, *make_inputs(heads, 1, 200, dtype=dtype, peaked=True), causal=True)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", MOSTLY_FLOAT16)
 @pytest.mark.parametrize(("tokens", "keys", "causal"), [(1, 200, False), (40, 40, True), (40, 77, False)])
 def test_parity_with_stock_attention(device, dtype, tokens, keys, causal):
     q, k, v = make_inputs((9, 3, 64), tokens, keys, dtype=dtype, peaked=True)

@@ -18,22 +18,17 @@ from torch_fm_attn._selftest.check import _outcome
 HOSTILE = [-(2**63), -(2**31), -1, 34, 2**24 + 1, 2**31 - 1, 2**32 + 5, 2**63 - 1]
 
 
-@pytest.mark.long_if_simulated
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+# In the simulator, `make test` gives each case one dtype. Neighbours take the same kernels, so each kernel gets all.
+FAMILIES = [
+    pytest.param(case, dtype, id=f"{case.name}-{dtype}", marks=[pytest.mark.long_if_simulated] * (nth % 3 != which))
+    for nth, case in enumerate(CASES + GRADIENT_CASES)
+    for which, dtype in enumerate(DTYPES)
+]
+
+
+@pytest.mark.parametrize(("case", "dtype"), FAMILIES)
 def test_each_kernel_family(gpu, case, dtype):
-    """test_check.py runs the same cases in the simulator."""
-    inputs = make_inputs(case.heads, case.tokens, case.keys, dtype=dtype, peaked=True)
-    with tuned(splits=case.splits):
-        out = case.run(*(tensor.to(gpu) for tensor in inputs), causal=True, **on_device(case.options, gpu))
-    assert_accurate(out, **case.as_stored(dict(zip("qkv", inputs, strict=True), causal=True, **case.options)))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("case", GRADIENT_CASES, ids=lambda case: case.name)
-def test_each_backward_family(cuda, case, dtype):
-    """test_check.py runs these in the simulator."""
-    assert _outcome(case, dtype, cuda).failure is None
+    assert _outcome(case, dtype, gpu).failure is None
 
 
 def gradients_of(attend, *inputs):
@@ -96,6 +91,7 @@ def test_a_large_batch(cuda, heads, dtype, kernel, kind):
 @pytest.mark.parametrize("one_page", [False, True])
 @pytest.mark.parametrize("keys", [128, 129])
 @pytest.mark.parametrize("heads", [(1, 1, 8), (6, 2, 80), (4, 2, 160), (4, 1, 256)])
+@pytest.mark.long_if_simulated
 def test_both_sides_of_a_short_cache(gpu, heads, keys, one_page):
     """NVIDIA's profile changes tilings there."""
     q, k, v = make_inputs(heads, 1, keys, dtype=torch.float16, peaked=True)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import DTYPES, assert_accurate, attend, make_inputs, next_seed, same_bits
+from support import MOSTLY_FLOAT16, assert_accurate, attend, make_inputs, next_seed, same_bits
 from support.packing import attend_packed
 
 import torch_fm_attn as fa
@@ -40,7 +40,7 @@ def test_packed_sequences_draw_the_pattern_of_batch_rows(any_path):
     assert torch.equal(out.cpu().view(2, 9, 3, KEYS).transpose(1, 2) > 0, expected)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", MOSTLY_FLOAT16)
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_the_output_is_accurate_and_the_lse_is_taken_before_dropout(any_path, tokens, dtype):
     inputs = make_inputs((6, 2, 64), tokens, 150, dtype=dtype, peaked=True)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import DTYPES, SIMULATED, long_if_simulated, make_inputs, on_device, same_bits, uniform
+from support import MOSTLY_FLOAT16, SIMULATED, long_if_simulated, make_inputs, on_device, same_bits, uniform
 from support.gradients import check_gradients, check_packed_gradients, differentiate, upstream_for, with_lse
 from support.packing import packed_inputs
 
@@ -22,7 +22,7 @@ def any_split(request, device):
 
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize(("tokens", "keys"), [(1, 1), (1, 70), (33, 33), (19, 65), (35, 9)])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", MOSTLY_FLOAT16)
 def test_lengths_off_the_tile_edges(device, dtype, tokens, keys, causal):
     for peaked in (False, True):
         check_gradients(device, *make_inputs((3, 1, 64), tokens, keys, dtype=dtype, peaked=peaked), causal=causal)
@@ -33,7 +33,7 @@ def test_lengths_off_the_tile_edges(device, dtype, tokens, keys, causal):
     [
         (1, 1, torch.float32),
         (59, 55, torch.float16),
-        (128, 128, torch.bfloat16),
+        long_if_simulated(128, 128, torch.bfloat16),
         long_if_simulated(192, 128, torch.float16),
         (256, 256, torch.float32),
     ],
@@ -106,7 +106,7 @@ def test_a_hidden_row_passes_nothing_back(any_split, hidden):
     assert (gradients["v"] == 0.5).all() and not gradients["q"].any()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", MOSTLY_FLOAT16)
 def test_a_row_of_the_lowest_number_is_a_plain_mean(any_split, dtype):
     mask = torch.tensor([[torch.finfo(dtype).min] * 2, [0, 0]], dtype=dtype)
     gradients = gradients_of_the_sum(any_split, 2, [1, 2], mask, dtype)
@@ -123,7 +123,7 @@ def test_only_the_mask_needs_a_gradient(device):
 
 @pytest.mark.parametrize("softcap", [None, 50.0])
 @pytest.mark.parametrize("sign", [1, -1], ids=["huge", "very negative"])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", MOSTLY_FLOAT16)
 def test_scores_far_from_zero(any_split, dtype, sign, softcap):
     """All are near 12800, and q.k overflows float16."""
     q, k, v = make_inputs((3, 1, 64), 9, 40)

@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import torch
-from support import assert_accurate, make_inputs, next_seed, on_device, same_bits
+from support import assert_accurate, long_if_simulated, make_inputs, next_seed, on_device, same_bits
 
 import torch_fm_attn as fa
 from torch_fm_attn import reference
@@ -90,8 +90,7 @@ def test_each_option_acts_as_the_reference_says(device, run, name):
             assert expected[of].error_of(gradient) <= expected[of].bound
 
 
-@pytest.mark.parametrize("tokens", [1, 9])
-@pytest.mark.parametrize("side", [0, 1], ids=["keys", "values"])
+@pytest.mark.parametrize(("side", "tokens"), [(0, 1), (1, 9), long_if_simulated(1, 1), long_if_simulated(0, 9)])
 def test_keys_and_values_each_have_their_own_number_format(device, side, tokens):
     q, *rows = make_inputs((9, 3, 64), tokens, KEYS, dtype=torch.float16, peaked=True)
     quantized, exponents = reference.quantize(rows[side])

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from support import DTYPES, attend, check_attention, guarded, make_inputs, means, same_bits
+from support import MOSTLY_FLOAT16, attend, check_attention, guarded, make_inputs, means, same_bits
 
 import torch_fm_attn as fa
 from torch_fm_attn._extension.tuning import tuned
@@ -13,7 +13,7 @@ from torch_fm_attn._extension.tuning import tuned
 HEADS = (9, 3, 64)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", MOSTLY_FLOAT16)
 def test_causal_rows_see_exactly_their_past(any_path, dtype):
     assert means(any_path, 8, range(8), dtype, causal=True) == [row / 2 for row in range(8)]
 
@@ -63,7 +63,7 @@ def test_query_heads_read_their_own_group(any_path):
     assert out[:, :, 1, 63].tolist() == [[0, 0, 0, 1, 1, 1, 2, 2, 2], [10, 10, 10, 11, 11, 11, 12, 12, 12]]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", MOSTLY_FLOAT16)
 def test_constant_values_give_that_constant(any_path, dtype):
     q, k, v = make_inputs(HEADS, 8, 513, dtype=dtype, peaked=True)
     k[1, :, 1:] = k[1, :, 1:2]  # equal weights round the same way, so their errors do not average out
@@ -72,7 +72,7 @@ def test_constant_values_give_that_constant(any_path, dtype):
         torch.testing.assert_close(out, torch.full_like(out, constant), rtol=4e-6, atol=0)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", MOSTLY_FLOAT16)
 def test_a_future_key_changes_nothing_and_the_diagonal_key_changes_the_row(any_path, dtype):
     q, k, v = make_inputs(HEADS, 8, 100, dtype=dtype)
     before, lse_before = attend(any_path, q, k, v, causal=True, return_lse=True)

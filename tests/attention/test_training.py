@@ -21,6 +21,7 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.mark.long_if_simulated
 def test_one_compiled_graph_trains_at_every_size(device):
     counter = CompileCounterWithBackend(backend_for(device))
     compiled = torch.compile(with_lse, backend=counter, fullgraph=True, dynamic=True)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import DTYPES, SIMULATED, same_bits
+from support import MOSTLY_FLOAT16, SIMULATED, same_bits
 from support.packing import check_varlen, packed_inputs, starts_of
 
 import torch_fm_attn as fa
@@ -27,7 +27,7 @@ def test_each_sequence_is_a_batch_row(any_path, query_counts, key_counts, spare)
     check_varlen(any_path, *inputs, query_counts, key_counts, causal=True)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", MOSTLY_FLOAT16)
 def test_options(any_path, dtype):
     counts = [4, 13, 1], [50, 20, 9]
     options = {"window_size": (12, 2), "softcap": 5.0, "sinks": torch.randn(9), "alibi_slopes": torch.rand(3, 9) / 4}

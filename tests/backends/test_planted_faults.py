@@ -68,7 +68,7 @@ def kernels_compiled():
         return source
 
     planting.filter_kernel_sources(note)
-    run_cases(CASES + GRADIENT_CASES[:1])
+    run_cases([case for case in CASES if case.name in ("masked decode", "cache")] + [GRADIENT_CASES[0]])
     return kernels
 
 

@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from support import DTYPES, assert_accurate, make_inputs, same_bits
+from support import MOSTLY_FLOAT16, assert_accurate, make_inputs, same_bits
 from support.caches import poisoned_cache
 
 import torch_fm_attn as fa
@@ -22,7 +22,7 @@ def new_cache(device, capacity, **options):
 
 
 @pytest.mark.parametrize("capacity", [None, 300])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", MOSTLY_FLOAT16)
 def test_steps_equal_one_causal_call(device, dtype, capacity):
     whole, span = sequence(device, 300, dtype=dtype)
     cache = new_cache(device, capacity, dtype=dtype)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support import DTYPES, assert_accurate, make_inputs, on_device, same_bits
+from support import MOSTLY_FLOAT16, assert_accurate, make_inputs, on_device, same_bits
 from support.caches import poisoned_cache
 
 
@@ -36,7 +36,7 @@ class Sequence:
         self.k, self.v = self.k[:, :, :kept], self.v[:, :, :kept]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", MOSTLY_FLOAT16)
 @pytest.mark.parametrize(("window", "capacity"), [(1, 1), (8, 8), (40, None)])
 def test_chunks_of_any_length(device, window, capacity, dtype):
     sequence = Sequence(device, window, capacity, dtype)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DTYPES, SIMULATED, on_device, same_bits, uniform
+from support import MOSTLY_FLOAT16, SIMULATED, on_device, same_bits, uniform
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
@@ -160,7 +160,7 @@ def test_numbers_may_be_tensors_and_other_ranks_come_out_contiguous():
     assert same_bits(out, scaled_dot_product_attention(q, q, q, scale=0.5))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", MOSTLY_FLOAT16)
 def test_pytorchs_own_samples(device, dtype):
     pytest.importorskip("expecttest", reason="PyTorch's test utilities need it")
     if device == "mps" and SIMULATED and dtype != torch.float16:

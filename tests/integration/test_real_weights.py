@@ -21,7 +21,7 @@ def calls_of_ours(run):
     return result, [event.name for event in profile.events()].count("fm_attn_internal::attention")
 
 
-@pytest.mark.long_if_simulated
+@pytest.mark.long
 def test_smollm2(device):
     simulated = device == "mps" and SIMULATED
     text = "The capital of France is" if simulated else "Attention lets each token look back at earlier ones. " * 15
@@ -82,7 +82,6 @@ def test_fine_tuning_smollm2_follows_eager_attentions_loss_curve(device):
     torch.testing.assert_close(ours, expected, rtol=0, atol=2e-3)
 
 
-@pytest.mark.long
 def test_minilm_on_a_padded_batch():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     texts = ["A short one.", "A sentence that is a good deal longer, so that the other is padded."]

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import assert_accurate, backend_for, make_inputs, same_bits, uniform
+from support import assert_accurate, backend_for, long_if_simulated, make_inputs, same_bits, uniform
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
@@ -92,7 +92,7 @@ def test_every_op_has_samples():
     assert registered == {f"fm_attn::{name}" for name in OP_NAMES}
 
 
-@pytest.mark.parametrize("name", OP_NAMES)
+@pytest.mark.parametrize("name", [long_if_simulated(name) if "attention" in name else name for name in OP_NAMES])
 def test_opcheck(device, name):
     for arguments in samples(device)[name]:
         results = torch.library.opcheck(getattr(torch.ops.fm_attn, name).default, arguments)

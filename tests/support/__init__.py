@@ -25,7 +25,7 @@ def long_if_simulated(*values):
     return pytest.param(*values, marks=pytest.mark.long_if_simulated)
 
 
-# For a test whose subject is not the dtype. Every kernel still runs in all three, in `check`.
+# In the simulator, `make test` takes float16 alone. test_bounds.py still runs each kernel there in all three.
 MOSTLY_FLOAT16 = [torch.float16, *map(long_if_simulated, (torch.float32, torch.bfloat16))]
 
 

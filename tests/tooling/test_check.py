@@ -14,6 +14,7 @@ from torch_fm_attn._selftest import cases as _check_cases
 from torch_fm_attn._selftest import check as _check
 
 
+@pytest.mark.long_if_simulated
 def test_check_passes_and_times_only_real_devices(device):
     command = [sys.executable, "-m", "torch_fm_attn", "check", "--device", device, "--json"]
     report = json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
@@ -22,6 +23,16 @@ def test_check_passes_and_times_only_real_devices(device):
     cases = _check.CASES + _check.GRADIENT_CASES
     assert [0 < outcome["error"] <= outcome["bound"] for outcome in report["outcomes"]] == [True] * 3 * len(cases)
     assert len(report["timings"]) == (0 if simulated else 2)
+
+
+@pytest.mark.mps
+@pytest.mark.skipif(not SIMULATED, reason="needs the simulator: use tests/simulate")
+def test_a_simulated_device_is_named_and_not_timed(monkeypatch):
+    monkeypatch.setattr(_check, "CASES", [case for case in _check.CASES if case.name == "split prefill"])
+    monkeypatch.setattr(_check, "GRADIENT_CASES", ())
+    report = _check.check("mps")
+    assert (report.passed, report.simulated, report.timings) == (True, True, [])
+    assert "SIMULATED" in str(report)
 
 
 def refuse(*inputs, **options):
