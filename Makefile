@@ -29,6 +29,8 @@ test test-long: export OMP_WAIT_POLICY := PASSIVE
 # Warnings are errors only on Linux: one from a compiler that we could not try must not stop a Mac's tests.
 ifeq ($(shell uname -s),Linux)
 test: export FM_ATTN_WERROR := 1
+# Inductor would spend ten seconds on finding out which vector instructions the compiler knows.
+test: export TORCHINDUCTOR_VEC_ISA_OK := 1
 endif
 ifeq ($(shell uname -sm),Linux x86_64)
 define run-tests

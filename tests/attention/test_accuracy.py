@@ -100,7 +100,7 @@ def test_group_sizes(device, group):
 
 @pytest.mark.parametrize("splits", [1, 2, 3, 8, 9, 70])
 @pytest.mark.parametrize(("tokens", "kernel"), [(1, "decode"), (2, "decode"), (21, "prefill")])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, long_if_simulated(torch.bfloat16)])
 def test_forced_split_counts(gpu, dtype, tokens, kernel, splits):
     """The larger counts leave splits empty, and the second batch row leaves more."""
     q, k, v = make_inputs((9, 3, 64), tokens, 300, dtype=dtype, peaked=True)

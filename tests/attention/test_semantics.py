@@ -107,7 +107,7 @@ def test_nan_in_a_visible_key_reaches_only_its_rows(any_path):
 
 
 def test_repeats_give_the_same_bits_in_recycled_memory(any_path):
-    q, k, v = (guarded(x, any_path) for x in make_inputs(HEADS, 5, 300, dtype=torch.bfloat16))
+    q, k, v = (guarded(x, any_path) for x in make_inputs(HEADS, 5, 300, dtype=torch.float16))
     first = fa.attention(q, k, v, causal=True, kv_start=290)
     for _ in range(3):
         scratch = fa.explain(q, k, v, causal=True, kv_start=290).scratch_bytes

@@ -33,6 +33,7 @@ def test_one_compiled_graph_trains_at_every_size(device):
     assert counter.frame_count == 1
 
 
+@pytest.mark.long_if_simulated
 def test_compiled_packed_training(device, monkeypatch):
     compiled = torch.compile(fa.varlen_attention, backend="aot_eager", fullgraph=True, dynamic=True)
     monkeypatch.setattr(fa, "varlen_attention", compiled)

@@ -1,26 +1,28 @@
 """What keeps an unknown Apple GPU from giving a wrong result or hanging the display."""
 
 import os
-import subprocess
-import sys
 
 import pytest
-from support import ROOT, SIMULATED, assert_accurate, attend, make_inputs, same_bits
+import torch
+from support import SIMULATED, assert_accurate, attend, make_inputs, same_bits
+from support.processes import in_fresh_process
 
 import torch_fm_attn as fa
 from torch_fm_attn._extension.tuning import tuned
 
 needs_simulator = pytest.mark.skipif(not SIMULATED, reason="needs the simulator: use tests/simulate")
 
-DECODE_THEN_PREFILL = """
-import torch, torch_fm_attn
-for tokens in (1, 20, 20):
-    rows = torch.ones(1, 1, tokens, 64).to("mps")
-    try:
-        print(torch.equal(torch_fm_attn.attention(rows, rows, rows).cpu(), rows.cpu()))
-    except RuntimeError as error:
-        print(error)
-"""
+
+def decode_then_prefill(setting, value):
+    os.environ[f"FM_ATTN_SIMULATED_{setting}"] = value
+    outcomes = []
+    for tokens in (1, 20, 20):
+        rows = torch.ones(1, 1, tokens, 64).to("mps")
+        try:
+            outcomes.append(str(torch.equal(fa.attention(rows, rows, rows).cpu(), rows.cpu())))
+        except RuntimeError as error:
+            outcomes.append(str(error))
+    return outcomes
 
 
 @pytest.mark.mps
@@ -35,9 +37,8 @@ for tokens in (1, 20, 20):
     ],
 )
 def test_a_different_gpu_works_or_is_refused_every_time(setting, value, decode, prefill):
-    environment = os.environ | {f"FM_ATTN_SIMULATED_{setting}": value}
-    printed = subprocess.check_output([sys.executable, "-c", DECODE_THEN_PREFILL], cwd=ROOT, env=environment, text=True)
-    for line, expected in zip(printed.splitlines(), (decode, prefill, prefill), strict=True):
+    outcomes = in_fresh_process(decode_then_prefill, setting, value)
+    for line, expected in zip(outcomes, (decode, prefill, prefill), strict=True):
         assert expected in line
 
 

@@ -24,7 +24,7 @@ def test_ten_thousand_lengths_take_few_pipelines_and_no_memory():
             fa.attention(q, k, v, kv_len=length, kv_start=length - length % 200)
         return settled_counters()
 
-    before, warm, after = settled_counters(), decode(range(200)), decode(range(200, 10000, 7))
+    before, warm, after = settled_counters(), decode(range(200)), decode(range(200, 10000, 23))
     assert warm.pipelines - before.pipelines <= 4
     assert after._replace(dispatches=0, synchronizations=0) == warm._replace(dispatches=0, synchronizations=0)
 

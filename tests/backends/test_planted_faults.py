@@ -1,13 +1,12 @@
 """Faults planted in the extension's own kernels and Objective-C++ are caught in the simulator."""
 
-import multiprocessing
 import os
 import re
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
 from support import assert_accurate, guarded, make_inputs, on_device
+from support.processes import in_fresh_process
 
 import torch_fm_attn as fa
 from torch_fm_attn._extension.tuning import tuned
@@ -24,14 +23,6 @@ pytestmark = pytest.mark.mps
 KERNELS = planting.EXTENSION / "kernels"
 # A call that orders threadgroup memory, as a statement. A one-line function that wraps one counts at its callers.
 BARRIER = r"(?<!\{ )\b(?:sync_\w+\(\)|\w+_barrier\([^;]*mem_threadgroup[^;]*\))(?=;)"
-
-
-def in_fresh_process(function, *arguments):
-    """Compiled pipelines and the probe's verdict last as long as a process. Forks of a server start quickly."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch_fm_attn", "pytest"])
-    with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def lines_matching(pattern):

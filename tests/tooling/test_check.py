@@ -28,7 +28,7 @@ def test_check_passes_and_times_only_real_devices(device):
 @pytest.mark.mps
 @pytest.mark.skipif(not SIMULATED, reason="needs the simulator: use tests/simulate")
 def test_a_simulated_device_is_named_and_not_timed(monkeypatch):
-    monkeypatch.setattr(_check, "CASES", [case for case in _check.CASES if case.name == "split prefill"])
+    monkeypatch.setattr(_check, "CASES", tuple(case for case in _check.CASES if case.name == "split prefill"))
     monkeypatch.setattr(_check, "GRADIENT_CASES", ())
     report = _check.check("mps")
     assert (report.passed, report.simulated, report.timings) == (True, True, [])
