@@ -1,11 +1,148 @@
 // Compiles a variant's Metal source for an NVIDIA GPU, with NVRTC. It needs no GPU.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+
+#include "cuda/shared_library.h"
 #include "host/plan/variant.h"
 
 namespace fm::cuda {
 
+using Program = struct OpaqueProgram*;
+
+struct Nvrtc {
+  SharedLibrary library{"libnvrtc.so.13", "libnvrtc.so.12"};
+  int (*version)(int*, int*) = library["nvrtcVersion"];
+  const char* (*error_text)(int) = library["nvrtcGetErrorString"];
+  int (*create)(Program*, const char*, const char*, int, const char* const*,
+                const char* const*) = library["nvrtcCreateProgram"];
+  int (*destroy)(Program*) = library["nvrtcDestroyProgram"];
+  int (*compile)(Program, int, const char* const*) = library["nvrtcCompileProgram"];
+  int (*log_size)(Program, size_t*) = library["nvrtcGetProgramLogSize"];
+  int (*log)(Program, char*) = library["nvrtcGetProgramLog"];
+  int (*cubin_size)(Program, size_t*) = library["nvrtcGetCUBINSize"];
+  int (*cubin)(Program, char*) = library["nvrtcGetCUBIN"];
+};
+
+inline const Nvrtc& nvrtc() {
+  static const Nvrtc api;
+  return api;
+}
+
+inline void check_nvrtc(int status) { TORCH_CHECK(status == 0, "fm_attn: NVRTC failed: ", nvrtc().error_text(status)); }
+
+inline std::pair<int, int> nvrtc_version() {
+  std::pair<int, int> version;
+  check_nvrtc(nvrtc().version(&version.first, &version.second));
+  return version;
+}
+
+// Everything that decides the machine code.
+struct Job {
+  std::string source;
+  std::vector<const char*> header_names = {"metal_stdlib", "nvidia_lowering"};
+  std::vector<const char*> headers = {embedded_source("device_stdlib.h"), embedded_source("device_lowering.h")};
+  std::vector<std::string> options;
+
+  Job(const Variant& variant, int architecture)
+      : source(c10::str("#define FM_REGISTERS ", variant.library.registers, "\n")),
+        options{c10::str("--gpu-architecture=sm_", architecture),
+                "--std=c++17",
+                "--device-as-default-execution-space",
+                "--generate-line-info",
+                "--diag-suppress=1097",     // Metal's attributes are unknown here
+                "--diag-suppress=128,177",  // each variant leaves some code and constants unused
+                "--ptxas-options=--verbose"} {
+    variant.constants.for_each(
+        [&](auto name, int, int value) { source += c10::str("#define FM_VALUE_OF_", name, " ", value, "\n"); });
+    source += source_of(variant.library) + embedded_source("device_entry.h");
+    // From 12.9 on NVRTC has a cache of its own, and gives no report on registers for what it finds there.
+    if (nvrtc_version() >= std::pair(12, 9)) options.push_back("--no-cache");
+  }
+
+  std::string digest() const {
+    const auto [major, minor] = nvrtc_version();
+    return c10::sha1(c10::str(major, ".", minor, c10::Join(" ", options), c10::Join("", headers), source)).str();
+  }
+};
+
+struct Compiled {
+  std::string cubin;
+  std::string log;
+};
+
+inline std::string read(Program program, int (*size_of)(Program, size_t*), int (*copy)(Program, char*)) {
+  size_t size = 0;
+  check_nvrtc(size_of(program, &size));
+  std::string bytes(size, '\0');
+  check_nvrtc(copy(program, bytes.data()));
+  return bytes;
+}
+
+inline Compiled compile(const Job& job, const Variant& variant) {
+  Program program = nullptr;
+  check_nvrtc(nvrtc().create(&program, job.source.c_str(), name_of(variant.library.kernel), int(job.headers.size()),
+                             job.headers.data(), job.header_names.data()));
+  const auto cleanup = c10::make_scope_exit([&] { nvrtc().destroy(&program); });
+  std::vector<const char*> options;
+  for (const std::string& option : job.options) options.push_back(option.c_str());
+  const int status = nvrtc().compile(program, int(options.size()), options.data());
+  const std::string log = read(program, nvrtc().log_size, nvrtc().log).c_str();
+  TORCH_CHECK(status == 0, "fm_attn: NVRTC could not build ", describe(variant), ":\n", log);
+  return {read(program, nvrtc().cubin_size, nvrtc().cubin), log};
+}
+
+// Python sets it on import. Without it nothing is kept.
+inline std::filesystem::path cache_directory;
+
+// An entry starts with its content's digest, since the driver trusts the bytes that it is given.
+inline std::string seal(const std::string& cubin) { return c10::sha1(cubin).str() + cubin; }
+
+inline std::optional<std::string> load(const Job& job) {
+  if (cache_directory.empty()) return std::nullopt;
+  std::ostringstream entry;
+  entry << std::ifstream(cache_directory / job.digest(), std::ios::binary).rdbuf();
+  const std::string cubin = entry.str().erase(0, seal("").size());
+  return !cubin.empty() && seal(cubin) == entry.str() ? std::optional(cubin) : std::nullopt;
+}
+
+// The rename keeps other processes from seeing half an entry.
+inline void store(const Job& job, const std::string& cubin) {
+  if (cache_directory.empty()) return;
+  const std::filesystem::path path = cache_directory / job.digest();
+  const std::filesystem::path partial = c10::str(path.string(), ".", getpid());
+  std::error_code error;
+  std::filesystem::create_directories(path.parent_path(), error);
+  std::ofstream(partial, std::ios::binary) << seal(cubin);
+  if (!error) std::filesystem::rename(partial, path, error);
+  if (error) {
+    TORCH_WARN_ONCE("fm_attn: compiled kernels cannot be kept in ", path.parent_path(), " (", error.message(),
+                    "), so each process compiles them again. Set FM_ATTN_CACHE to a writable folder.");
+  }
+}
+
+// Fills the cache ahead of use, and gives the compiler's report. `words` is a variant as `explain` gives it.
+inline std::string compile_and_report(std::vector<int64_t> words, int64_t architecture) {
+  const Variant variant = variant_from(words);
+  const Job job(variant, int(architecture));
+  const Compiled compiled = compile(job, variant);
+  store(job, compiled.cubin);
+  return compiled.log;
+}
+
 // The machine code, from the disk cache if it is there. `architecture` is 90 for compute capability 9.0.
-std::string cubin_for(const Variant& variant, int architecture);
+inline std::string cubin_for(const Variant& variant, int architecture) {
+  const Job job(variant, architecture);
+  if (auto cached = load(job)) return *cached;
+  const std::string cubin = compile(job, variant).cubin;
+  store(job, cubin);
+  return cubin;
+}
 
 }  // namespace fm::cuda

@@ -1,5 +1,6 @@
 // The cuda back end: launches a plan's kernels on PyTorch's current stream, through the driver API.
 #include <c10/core/DeviceGuard.h>
+#include <torch/library.h>
 
 #include <mutex>
 #include <unordered_map>
@@ -166,6 +167,11 @@ class CudaGpu final : public Gpu {
 };
 
 [[maybe_unused]] const bool registered = register_gpu(at::kCUDA, new CudaGpu);
+
+TORCH_LIBRARY_FRAGMENT(fm_attn_internal, library) {
+  library.def("set_cuda_cache(str directory) -> ()", [](std::string directory) { cache_directory = directory; });
+  library.def("compile_for_cuda(int[] variant, int architecture) -> str", &compile_and_report);
+}
 
 }  // namespace
 }  // namespace fm::cuda

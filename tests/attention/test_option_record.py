@@ -53,7 +53,11 @@ def test_the_record_the_functions_the_schemas_and_the_reference_list_the_same_op
     assert keywords_of(fa.attention) - others == SAMPLES.keys()
     assert keywords_of(fa.varlen_attention) - others == SAMPLES.keys() - NOT_IN_VARLEN
     assert options_of(ops.varlen_attention, "max_seqlen_k") - NOT_IN_ATTENTION == SAMPLES.keys() - NOT_IN_VARLEN
-    assert options_of(ops.cache_step, "lse") == SAMPLES.keys() - NOT_IN_CACHE
+    assert (
+        options_of(ops.cache_step, "lse")
+        == options_of(ops.cache_attend, "sliding_window")
+        == SAMPLES.keys() - NOT_IN_CACHE
+    )
     assert keywords_of(reference.evaluate) | keywords_of(reference.visibility) >= SAMPLES.keys()
 
 

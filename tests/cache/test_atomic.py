@@ -49,7 +49,7 @@ def test_a_cache(kind, change, stop):
         return cache
 
     def observe(cache):
-        out = cache(*(token[:1].expand(cache.batch, -1, -1, -1) for token in next_token))
+        out = cache(*(token[:1].expand(len(cache.keys), -1, -1, -1) for token in next_token))
         return cache.num_tokens, cache.length.item(), out.tolist()
 
     assert_old_or_new(stop, make, lambda cache: CHANGES[change](cache, *new), observe)
@@ -59,6 +59,7 @@ LAYER_CHANGES = {
     "token": lambda layer, k, v: layer.update(k[:, :, :1], v[:, :, :1]),
     "prompt": lambda layer, k, v: layer.update(k, v),
     "reorder": lambda layer, k, v: layer.reorder_cache(torch.tensor([1, 0])),
+    "token with gradients on": torch.enable_grad()(lambda layer, k, v: layer.update(k[:, :, :1], v[:, :, :1])),
     "crop": lambda layer, k, v: layer.crop(-2),
 }
 

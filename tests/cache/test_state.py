@@ -40,7 +40,7 @@ class Filled:
 def test_the_indices_of_a_reorder_become_the_batch(device, kind, indices):
     filled = Filled(kind, device)
     filled.cache.reorder(indices)
-    assert filled.cache.batch == len(indices)
+    assert len(filled.cache.keys) == len(indices)
     filled.assert_continues(filled.cache, rows=indices)
 
 
@@ -133,3 +133,38 @@ def test_the_length_may_serve_as_kv_start(device):
     filled = Filled({}, device)
     step, twin = filled.span(17, 19), copy.deepcopy(filled.cache)
     assert same_bits(filled.cache(*step, kv_start=filled.cache.length), twin(*step, kv_start=17))
+
+
+def test_attending_writes_nothing():
+    class Attending(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cache = Filled({"capacity": 40}).cache
+
+        def forward(self, q):
+            return self.cache.attend(q)
+
+    module, queries = Attending(), torch.randn(3, 2, 9, 1, 64)
+    assert same_bits(torch.vmap(module)(queries), torch.stack([module(q) for q in queries]))
+    assert torch.export.export(module, (queries[0],)).run_decompositions().graph_signature.buffers_to_mutate == {}
+
+
+def test_a_step_on_the_meta_device_is_checked():
+    cache, (q, k, v) = copy.deepcopy(fa.KVCache(2, 3, 64, device="meta")), Filled({}).span(0, 2)
+    assert cache(q.to("meta"), k.to("meta"), v.to("meta")).shape == q.shape
+    with pytest.raises(ValueError, match="q has 8 heads"):
+        cache(q[:, :8].to("meta"), k.to("meta"), v.to("meta"))
+
+
+def test_a_subclass_may_keep_its_own_sizes():
+    cache = fa.KVCache(2, 3, 64, 40)
+    cache.batch, cache.dtype, cache.capacity = 2, torch.float32, 40
+    Filled({}).assert_continues(cache, tokens=0)
+
+
+def test_a_long_chunk_copies_no_window_until_the_ring_wraps(device):
+    filled = Filled({"sliding_window": 20, "capacity": 21}, device, tokens=3)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        out = filled.cache(*filled.span(3, 21))
+    assert "aten::index_select" not in {event.name for event in profile.events()}
+    assert_accurate(out, filled.span(3, 21)[0], *filled.span(0, 21)[1:], causal=True, window_size=(19, 0))

@@ -186,7 +186,7 @@ def test_an_edit_of_any_other_layer_is_refused():
     cache = hf.Cache(model.config, 20)
     model(HOLES, past_key_values=cache)
     for layer in cache.layers:
-        with pytest.raises(ValueError, match="reads a cache layer's keys or values itself"):
+        with pytest.raises(ValueError, match="reads the keys or values of a fixed"):
             halve_values(layer)
         with pytest.raises(ValueError, match="cannot be set"):
             layer.keys = torch.zeros(2, 1, 9, 8)

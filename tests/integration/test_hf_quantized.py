@@ -118,7 +118,9 @@ def test_computing_with_the_cached_keys_is_refused(use):
         use(keys)
 
 
-@pytest.mark.parametrize(("model_type", "offence"), [("deepseek_v3", "works on"), ("mllama", "reads a cache layer")])
+@pytest.mark.parametrize(
+    ("model_type", "offence"), [("deepseek_v3", "works on"), ("mllama", "or its caller reads the keys")]
+)
 def test_a_model_that_needs_its_cached_keys_is_refused_by_name(model_type, offence):
     if model_type == "mllama":
         pytest.importorskip("transformers", "5.27")  # in 5.17, its text layers leave the cache alone

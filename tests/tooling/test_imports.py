@@ -60,7 +60,9 @@ def foreign_private_names(modules):
     nodes = [node for tree in MODULES.values() for node in ast.walk(tree)]
     ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} - {"_apply"}
     ours |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
-    ours |= {node.target.id for node in nodes if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)}
+    members = [line for node in nodes if isinstance(node, ast.ClassDef) for line in node.body]
+    fields = [part for line in members for part in ast.iter_child_nodes(line)]
+    ours |= {field.id for field in fields if isinstance(field, ast.Name) and isinstance(field.ctx, ast.Store)}
     for name, tree in modules.items():
         for node in ast.walk(tree):
             if isinstance(node, ast.Attribute):

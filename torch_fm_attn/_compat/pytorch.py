@@ -94,12 +94,11 @@ def teach_inductor_storage_offsets() -> None:
 class BufferModule(nn.Module):
     """A module with direct access to its buffers, and a say in how `to` and its kin convert them."""
 
+    _converted: Callable[..., Tensor]  # given a buffer and what would convert it
+
     def _buffer_table(self) -> dict[str, Any]:
         """The module's own table. Finding a buffer as an attribute takes a microsecond."""
         return self._buffers
-
-    def _converted(self, buffer: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
-        return convert(buffer)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         return super()._apply(lambda buffer: self._converted(buffer, fn), recurse)

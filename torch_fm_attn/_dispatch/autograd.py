@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .. import _extension  # noqa: F401
 from .._compat.pytorch import argument_names
 from .arguments import is_dtensor
 

@@ -41,8 +41,6 @@ def _check_example(*arguments: object, **named_arguments: object) -> None:
 def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object) -> tuple[Tensor, Tensor, Tensor]:
     _require_one_device(q, k, v, *options, *named_options.values())
     _check_example(q, k, v, *options, **named_options)
-    for name, rows in (("q", q), ("k", k), ("v", v)):
-        require_rank(name, rows, "B", "heads", "tokens", "head size")
     row_max = q.new_empty(q.shape[:3], dtype=torch.float32)
     return _empty_rows(q, v.shape[3]), row_max, torch.empty_like(row_max)
 
@@ -68,19 +66,9 @@ def _(q: Tensor, *options: object, **named_options: object) -> Tensor:
     return _empty_rows(q, q.shape[3])
 
 
-def _gradients(
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    out: Tensor,
-    row_max: Tensor,
-    row_log_sum: Tensor,
-    mask_shape: list[int] | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *options: Any,
-) -> tuple[Tensor, ...]:
-    _require_one_device(grad_out, grad_lse, out, row_max, row_log_sum, q, k, v, *options)
+def _gradients(grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, row_max: Tensor, *others: Any) -> Any:
+    _require_one_device(grad_out, grad_lse, out, row_max, *others)
+    _, mask_shape, q, k, v, *options = others
     rows = [_empty_rows(like, like.shape[3]) if like.dim() == 4 else like.new_empty(like.shape) for like in (q, k, v)]
     grad_mask = q.new_empty(0) if mask_shape is None else options[_MASK_OPTION].new_empty(mask_shape)
     return *rows, row_max.new_empty(row_max.shape), grad_mask
@@ -97,12 +85,16 @@ def _writes_in_place(*arguments: object, **named_arguments: object) -> None:
         teach_inductor_storage_offsets()  # not sooner, as Inductor takes seconds to import
 
 
+@torch.library.register_fake("fm_attn::cache_attend")
+def _cache_attend(q: Tensor, keys: Tensor, values: Tensor, *others: Any, **options: Any) -> Any:
+    _require_one_device(q, *others, *options.values())
+    return torch.ops.fm_attn.attention.default(q, keys, values, k_exponents=others[0], v_exponents=others[1])
+
+
 @torch.library.register_fake("fm_attn::cache_step")
-def _(
-    q: Tensor | None, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, *others: object, **options: object
-) -> Tensor:
-    _writes_in_place(q, k, v, keys, values, *others, **options)
-    return k.new_empty(0) if q is None else _empty_rows(q, values.shape[3])
+def _(q: Tensor | None, keys: Tensor, *others: Any, **options: Any) -> Any:
+    _writes_in_place(q, keys, *others, **options)
+    return keys.new_empty(0, dtype=torch.float32) if q is None else _cache_attend(q, keys, *others)[0]
 
 
 # These return nothing, so there is no shape to compute.

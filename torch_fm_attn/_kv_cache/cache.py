@@ -1,4 +1,4 @@
-"""What a cache does. Every call that appends or attends is one `cache_step` op."""
+"""What a cache does. Every call that appends is one `cache_step` op."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._compat.pytorch import argument_names, copy_all, is_in_forward_mode, without_wrapper, zero_all
 from .._dispatch.arguments import as_stored, flag, integer_in, needs_gradient, require_rank, tensor
+from .._dispatch.call import run_public_op
 from .._dispatch.inference_only import depending_on, detached
 from .._dispatch.kv_view import KVView
 from .._dispatch.options import Options, option_arguments, refuse_unknown
@@ -59,7 +60,16 @@ class KVCache(CacheState):
         The options are `attention`'s `scale`, `softcap`, `sinks`, `alibi_slopes`, `kv_start` and `return_lse`. Without
         a ring there are also `window_size`, and a `mask` whose last dimension covers at least the tokens so far.
         """
-        return self._step(self._as_stored("q", q), None, None, options)
+        q, window = self._as_stored("q", q), self.sliding_window or 0
+        # Attending dense storage needs no length, which is not worth a wait for the GPU.
+        length = None if self._host_length.in_graph and not window else self._known_length()
+        is_held = self._holds_window_of(q.shape[2], length, 0) if window else None
+        wants_lse, named = self._arguments(q, options)
+        state = (*detached([q]), *map(self._buffer_table().get, (*rows.NAMES, "length")), length, window)
+        constant = dict(zip(named, detached(named.values()), strict=True))
+        result = run_public_op(torch.ops.fm_attn.cache_attend.default, state, constant, wants_lse)
+        out, lse = result if wants_lse else (result, None)
+        return depending_on(self._finished(out, lse, is_held), q, *named.values())
 
     def rollback(self, n: int) -> None:
         """Forgets the last n tokens."""
@@ -95,20 +105,20 @@ class KVCache(CacheState):
 
         Another number of indices becomes the batch size. That moves the buffers, so a graph cannot do it.
         """
-        indices, length = torch.as_tensor(indices), self._known_length()
+        indices, length, batch = torch.as_tensor(indices), self._known_length(), self.keys.shape[0]
         if indices.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"indices has dtype {indices.dtype}, but it must be int32 or int64")
         require_rank("indices", indices, "rows")
-        is_valid = (indices >= 0) & (indices < self.batch)
+        is_valid = (indices >= 0) & (indices < batch)
         if length is not None and indices.is_cpu and not is_valid.all():
-            raise ValueError(f"indices is {indices.tolist()}, but each must be from 0 to {self.batch - 1}")
+            raise ValueError(f"indices is {indices.tolist()}, but each must be from 0 to {batch - 1}")
         # Indices on a GPU are not read back, so there a bad one makes its row NaN.
-        choice = indices.clamp(0, self.batch - 1).to(self.keys.device), is_valid.to(self.keys.device)
-        if len(indices) == self.batch:
+        choice = indices.clamp(0, batch - 1).to(self.keys.device), is_valid.to(self.keys.device)
+        if len(indices) == batch:
             live = [part[:, :, :length] for part in self._rows().values()]
             copy_all(live, [rows.selected(part, *choice) for part in live])
         elif length is None:
-            raise ValueError(f"indices has {len(indices)} entries, but a graph must keep the batch size, {self.batch}")
+            raise ValueError(f"indices has {len(indices)} entries, but a graph must keep the batch size, {batch}")
         else:
             with torch.inference_mode(False):
                 self._use({name: rows.selected(part, *choice) for name, part in self._rows().items()})
@@ -125,6 +135,7 @@ class KVCache(CacheState):
             raise ValueError(f"the cache has dropped tokens past its capacity of {self.capacity}: roll them back first")
         with torch.inference_mode(False):
             self._use({name: rows.with_slots(part, slots, held) for name, part in self._rows().items()})
+        self.capacity = self.capacity and slots
 
     def view(self) -> KVView:
         """The buffers as they lie, with no copy. Head sizes are padded with zeros to a multiple of 8."""
@@ -154,20 +165,19 @@ class KVCache(CacheState):
         """q, k or v in the storage's form. Under autocast that includes its dtype, which autocast never changes."""
         require_rank(name, tensor(name, given), "B", "heads", "T", "D")
         given = as_stored(given, self._number)
-        if given.dtype != self.dtype:
-            raise TypeError(f"{name} has dtype {given.dtype}, but it must match the cache's, {self.dtype}")
+        if given.dtype != self._number.dtype:
+            raise TypeError(f"{name} has dtype {given.dtype}, but it must match the cache's, {self._number.dtype}")
         return padded(name, given, self.value_dim if name == "v" else self.head_dim)
 
-    def _step(self, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
-        """Without q it only appends, and without k and v it only attends."""
+    def _step(self, q: Any, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
+        """Without q it only appends."""
         buffers, window = self._buffer_table(), self.sliding_window or 0
-        keys, counter, tokens = buffers["keys"], buffers["length"], 0 if k is None else k.shape[2]
-        # Attending dense storage needs no length, which is not worth a wait for the GPU.
-        length = None if k is None and not window and self._host_length.in_graph else self._known_length()
-        if k is not None and length is not None and length + tokens > (MAX_RING_POSITION if window else keys.shape[2]):
+        keys, counter, tokens, length = buffers["keys"], buffers["length"], k.shape[2], self._known_length()
+        if length is not None and length + tokens > (MAX_RING_POSITION if window else keys.shape[2]):
             return self._make_room_and_step(q, k, v, options)
         is_held = self._holds_window_of(q.shape[2], length, tokens) if window and q is not None else None
-        lse, named = self._lse_and_arguments(q, options) if options or self._is_padded else (None, options)
+        wants_lse, named = self._arguments(q, options) if options or self._is_padded else (False, options)
+        lse = q.new_empty(q.shape[:3], dtype=torch.float32) if wants_lse else None
 
         inputs = q, k, v, *named.values()
         has_gradient = needs_gradient(*inputs)
@@ -175,26 +185,27 @@ class KVCache(CacheState):
             (q, k, v), named = detached(inputs[:3]), dict(zip(named, detached(named.values()), strict=True))
         stored = keys, buffers["values"], buffers["key_exponents"], buffers["value_exponents"]
         op = _step_op if length is None else _eager_step_op
-        out = op(q, k, v, *stored, counter, buffers["_next_length"], length, window, lse, **named)
-        if k is not None and length is not None:
+        out = op(q, *stored, counter, length, window, k, v, buffers["_next_length"], lse, **named)
+        if length is not None:
             self._host_length.note(counter, length + tokens)
         if q is None:
             return None
-
-        out = trimmed(out, self.value_dim) if self._is_padded else out
-        if is_held is not None:
-            out, lse = out.where(is_held, torch.nan), None if lse is None else lse.where(is_held, torch.nan)
-        result = out if lse is None else (out, lse)
+        result = self._finished(out, lse, is_held)
         return depending_on(result, *inputs) if has_gradient else result
 
-    def _lse_and_arguments(self, q: Any, given: dict[str, Any]) -> tuple[Tensor | None, dict[str, Any]]:
-        """A tensor for the lse if it is wanted, and the op's options."""
+    def _arguments(self, q: Any, given: dict[str, Any]) -> tuple[bool, dict[str, Any]]:
+        """Whether the lse is wanted, and the op's options."""
         refuse_unknown(given, _OPTIONS)
         wants_lse = "return_lse" in given and flag("return_lse", given.pop("return_lse"))
         if self._is_padded and given.get("scale") is None and padded_size(self.head_dim) != self.head_dim:
             given["scale"] = self.head_dim**-0.5  # not the padded size's
-        lse = q.new_empty(q.shape[:3], dtype=torch.float32) if wants_lse else None
-        return lse, option_arguments(given, q)
+        return wants_lse, option_arguments(given, q)
+
+    def _finished(self, out: Tensor, lse: Tensor | None, is_held: Tensor | None) -> Any:
+        out = trimmed(out, self.value_dim) if self._is_padded else out
+        if is_held is not None:
+            out, lse = out.where(is_held, torch.nan), None if lse is None else lse.where(is_held, torch.nan)
+        return out if lse is None else (out, lse)
 
     def _holds_window_of(self, queries: int, length: int | None, tokens: int) -> Tensor | None:
         """Refuses queries whose keys the ring has overwritten. A graph cannot raise, so there it gives a flag."""
@@ -218,7 +229,7 @@ class KVCache(CacheState):
             if length + tokens > limit:
                 bound = limit if self.sliding_window else f"its capacity of {limit}"
                 raise ValueError(f"the cache holds {length} tokens, so {tokens} more would pass {bound}")
-        if self._grows:
+        if self.capacity is None:
             self.reserve(rows.grown_capacity(self.num_tokens + tokens))
         try:
             return self._step(q, k, v, options)

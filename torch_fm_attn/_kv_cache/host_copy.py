@@ -18,7 +18,7 @@ class HostCopy:
     def read(self, counter: Tensor) -> int:
         tensor, version, value = self.noted
         if self.in_graph or counter is not tensor or version is None or version_of(counter) != version:
-            return self.note(counter, int(counter))
+            return self.note(counter, value if counter.is_meta else int(counter))
         return value
 
     def note(self, counter: Tensor, value: int) -> int:

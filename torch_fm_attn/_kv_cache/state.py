@@ -15,7 +15,6 @@ from .host_copy import HostCopy
 from .padding import padded_size
 from .ring import SPARE_SLOTS, Ring
 
-_FIRST_CAPACITY = 256  # of a growing cache
 _PICKLE_FORMAT = 2
 _GROWING_IN_GRAPH = "a growing KVCache cannot be compiled, exported or captured: give it a capacity"
 
@@ -53,10 +52,10 @@ class CacheState(BufferModule):
         self.head_dim = integer_in("head_dim", head_dim, 1, MAX_HEAD_SIZE)
         self.value_dim = integer_in("value_dim", head_dim if value_dim is None else value_dim, 1, MAX_HEAD_SIZE)
         window = None if sliding_window is None else integer_in("sliding_window", sliding_window, 1)
-        self.sliding_window, self._grows = window, capacity is None and window is None
-        if capacity is None:
-            capacity = window + SPARE_SLOTS if window else _FIRST_CAPACITY
-        slots = integer_in("capacity", capacity, window or 1, MAX_TOKENS)
+        if capacity is None and window:
+            capacity = window + SPARE_SLOTS
+        self.capacity = None if capacity is None else integer_in("capacity", capacity, window or 1, MAX_TOKENS)
+        self.sliding_window, slots = window, self.capacity or rows.grown_capacity(0)
         self.quantize = rows.checked_quantize(quantize)
         dtype = dtype or torch.get_default_dtype()
         if dtype not in DTYPES:
@@ -74,19 +73,6 @@ class CacheState(BufferModule):
         self._note_empty()
 
     @property
-    def capacity(self) -> int | None:
-        return None if self._grows else self.keys.shape[2]
-
-    @property
-    def batch(self) -> int:
-        return self.keys.shape[0]
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """That of q, k, v and the output."""
-        return self._number.dtype
-
-    @property
     def num_tokens(self) -> int:
         """`length` as an int. It does not wait for the GPU unless the cache has been part of a graph."""
         length = self._known_length()
@@ -95,7 +81,8 @@ class CacheState(BufferModule):
         return length
 
     def extra_repr(self) -> str:
-        sizes = f"batch={self.batch}, kv_heads={self.keys.shape[1]}, head_dim={self.head_dim}, capacity={self.capacity}"
+        batch, kv_heads = self.keys.shape[:2]
+        sizes = f"batch={batch}, kv_heads={kv_heads}, head_dim={self.head_dim}, capacity={self.capacity}"
         kinds = {"sliding_window": self.sliding_window, "quantize": self.quantize}
         return ", ".join([sizes, *(f"{name}={kind!r}" for name, kind in kinds.items() if kind)])
 
@@ -117,12 +104,9 @@ class CacheState(BufferModule):
     @torch.inference_mode(False)
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (version := state.pop("format", 1)) > _PICKLE_FORMAT:
-            raise ValueError(
-                f"this KVCache was saved in format {version}, and this release reads up to {_PICKLE_FORMAT}"
-            )
+            raise ValueError(f"the cache was saved in format {version}, and this release reads up to {_PICKLE_FORMAT}")
         super().__setstate__(state | {"_host_length": HostCopy(), "_host_oldest": HostCopy()})
         if version == 1:
-            self._grows = vars(self).pop("capacity") is None
             self._is_padded = self.keys.shape[3] + self.values.shape[3] > self.head_dim + self.value_dim
             self.register_buffer("_next_length", torch.zeros_like(self.length), persistent=False)
             vars(self).pop("_ring"), vars(self).pop("_usual_step", None)
@@ -149,7 +133,7 @@ class CacheState(BufferModule):
     def _joins_graph(self, counter: Tensor) -> bool:
         if not (torch.compiler.is_compiling() or (counter.is_cuda and torch.cuda.is_current_stream_capturing())):
             return False
-        if self._grows:
+        if self.capacity is None:
             if torch.compiler.is_dynamo_compiling():
                 # Dynamo answers an exception by running the function eagerly, but not from past a graph break.
                 break_graph(_GROWING_IN_GRAPH)

@@ -1,5 +1,7 @@
 """Routes stock SDPA here, by overriding its composite kernel: the one place that eager and compiled calls share."""
 
+import contextlib
+import functools
 import os
 import sys
 import warnings
@@ -91,22 +93,7 @@ def _separate_graphs(tag: str) -> None:
 _route: _Route | None = None
 
 
-class Activation:
-    """As a context manager, it restores on exit whatever held before."""
-
-    def __init__(self, before: _Route | None) -> None:
-        self._before = before
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *exception: object) -> None:
-        deactivate()
-        if self._before:
-            activate(strict=self._before.strict, log=self._before.log)
-
-
-def activate(*, strict: bool = False, log: bool | None = None) -> Activation:
+def activate(*, strict: bool = False, log: bool | None = None) -> contextlib.ExitStack:
     """Routes stock SDPA calls here, in every thread, until `deactivate()`. It also works as a context manager.
 
     A call that this package does not support, or that stock serves faster on this device, is left to stock. Functions
@@ -118,10 +105,11 @@ def activate(*, strict: bool = False, log: bool | None = None) -> Activation:
     """
     global _route
     settings = flag("strict", strict), os.environ.get("FM_ATTN_LOG") == "1" if log is None else flag("log", log)
-    activation = Activation(_route)
+    on_exit = contextlib.ExitStack()
+    on_exit.callback(functools.partial(activate, strict=_route.strict, log=_route.log) if _route else deactivate)
     deactivate()
     _route = _Route(*settings)
-    return activation
+    return on_exit
 
 
 def deactivate() -> None:

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from .._dispatch import call
-from .._dispatch.arguments import operands
+from .._dispatch.arguments import as_stored, operands
+from .._dispatch.inference_only import depending_on
 from .._dispatch.kv_view import KVView
+from .._kv_cache.padding import padded, trimmed
 from .._sdpa.drop_in import top_left_causal
 from ._masks import OUT_OF_ORDER, Mask
 from ._packing import Packing
-from ._quantized import Quantized, attend_quantized, query_for
+from ._quantized import Quantized
 from ._support import NAME
 
 # Models hand these on to their attention. What the first line describes is already in the mask, the second line
@@ -95,7 +97,10 @@ def attend(
             raise ValueError(f"{_name_of(module)} passes {name}{shown} to its attention, which {NAME} does not support")
 
     is_quantized = type(key) is Quantized
-    q, k, v = (query_for(key, query), key, value) if is_quantized else operands(query, key, value)
+    if is_quantized:
+        q, k, v = padded("query", as_stored(query, key.like), key.shape[3]), key, value
+    else:
+        q, k, v = operands(query, key, value)
     options: Any = dict(_mask_options(module, attention_mask, is_causal, query, key))
     options |= {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout_p": dropout or 0}
     lengths = {"kv_len": options.pop("kv_len", None), "ring": options.pop("ring", False)}
@@ -107,7 +112,8 @@ def attend(
     options["mask"] = _with_bias(options.get("mask"), position_bias, q.dtype)
     if is_quantized:
         options["scale"] = key.shape[3] ** -0.5 if scaling is None else scaling  # not the padded size's
-        out = attend_quantized(q, key, value, options, **lengths)
+        kv = KVView(key.stored, value.stored, k_exponents=key.exponents, v_exponents=value.exponents, **lengths)
+        out = depending_on(trimmed(call.attend(q, kv, options), value.shape[3]), key.like)
     else:
         out = call.attend(q, KVView(k, v, **lengths), options)
     return (out if packing is None else packing.vouched_for(out)).transpose(1, 2).contiguous(), None

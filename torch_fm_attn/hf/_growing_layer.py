@@ -1,7 +1,6 @@
 """The layer of `hf.Cache` for full attention with no capacity. It behaves as the stock one does."""
 
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,14 +19,16 @@ def _starts(rows: Tensor, buffer: Tensor) -> bool:
     return (rows.data_ptr(), rows.stride(), rows.shape[:2]) == (buffer.data_ptr(), buffer.stride(), buffer.shape[:2])
 
 
-def _at_once(change: Callable[..., None]) -> Callable[..., None]:
+def _at_once(change: Callable[..., Any]) -> Callable[..., Any]:
     """A stock method replaces the keys and then the values, and an interrupt could fall between."""
 
-    @functools.wraps(change)
-    def change_both(layer: DynamicLayer, *arguments: Any, **keywords: Any) -> None:
+    def change_both(layer: Any, *arguments: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return change(layer, *arguments, **keywords)
         draft = copy.copy(layer)
-        change(draft, *arguments, **keywords)
-        layer.keys, layer.values = draft.keys, draft.values
+        result = change(draft, *arguments, **keywords)
+        layer.__dict__.update(draft.__dict__, store=layer.store)
+        return result
 
     return change_both
 
@@ -43,19 +44,23 @@ class GrowingLayer(DynamicLayer):
     is_initialized: bool
     store: KVCache | None = None
 
-    crop, reorder_cache = _at_once(DynamicLayer.crop), _at_once(DynamicLayer.reorder_cache)
+    _concatenate = _at_once(DynamicLayer.update)
+    crop = _at_once(DynamicLayer.crop)
+    reorder_cache = _at_once(DynamicLayer.reorder_cache)
     batch_select_indices = _at_once(DynamicLayer.batch_select_indices)
     batch_repeat_interleave = _at_once(DynamicLayer.batch_repeat_interleave)
 
     def update(self, key_states: Tensor, value_states: Tensor, *ignored: Any, **options: Any) -> tuple[Tensor, Tensor]:
         if not self._can_store(key_states, value_states):
             self.store = None
-            return super().update(key_states, value_states)
+            return self._concatenate(key_states, value_states)
         store = self._store_to_append_to() or self._new_store(key_states, value_states)
         store.append(key_states, value_states)
-        view, tokens = store.view(), store.num_tokens
-        keys, values = view.k[:, :, :tokens, : store.head_dim], view.v[:, :, :tokens, : store.value_dim]
-        self.__dict__.update(keys=keys, values=values, store=store, device=keys.device, is_initialized=True)  # at once
+        view, shape = store.view(), (*key_states.shape[:2], store.num_tokens)
+        keys = view.k.as_strided((*shape, store.head_dim), view.k.stride())
+        values = view.v.as_strided((*shape, store.value_dim), view.v.stride())
+        new = {"keys": keys, "values": values, "store": store, "dtype": keys.dtype, "device": keys.device}
+        self.__dict__.update(new, is_initialized=True)  # at once
         return keys, values
 
     def reset(self) -> None:
@@ -101,7 +106,3 @@ class GrowingLayer(DynamicLayer):
     def __getstate__(self) -> dict[str, Any]:
         """A copy gets a store of its own when it first appends."""
         return vars(self) | {"store": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """The first release also pickled its buffers."""
-        self.__dict__.update({name: value for name, value in state.items() if name not in ("buffers", "_filled")})

@@ -26,7 +26,7 @@ class Opaque:
         self._refuse()
 
     __getitem__ = __invert__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
-    __and__ = __rand__ = __or__ = __ror__ = __lt__ = __gt__ = __matmul__ = __rmatmul__ = _refuse
+    __setitem__ = __and__ = __rand__ = __or__ = __ror__ = __lt__ = __gt__ = __matmul__ = __rmatmul__ = _refuse
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> NoReturn:

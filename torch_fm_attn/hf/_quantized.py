@@ -4,12 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from .._dispatch.arguments import as_stored
-from .._dispatch.call import attend
-from .._dispatch.inference_only import depending_on
-from .._dispatch.kv_view import KVView
-from .._dispatch.options import Options
-from .._kv_cache.padding import padded, trimmed
 from ._opaque import Opaque
 
 
@@ -30,13 +24,3 @@ class Quantized(Opaque):
         if self.like.to(*arguments, **keywords) is not self.like:
             self._refuse()
         return self
-
-
-def query_for(keys: Quantized, query: Tensor) -> Tensor:
-    return padded("query", as_stored(query, keys.like), keys.shape[3])
-
-
-def attend_quantized(q: Tensor, keys: Quantized, values: Quantized, options: Options, **lengths: Any) -> Tensor:
-    kv = KVView(keys.stored, values.stored, k_exponents=keys.exponents, v_exponents=values.exponents, **lengths)
-    out: Tensor = depending_on(trimmed(attend(q, kv, options), values.shape[3]), keys.like)
-    return out

@@ -21,7 +21,7 @@ from ._quantized import Quantized
 class Unreadable(Opaque):
     """A layer's `keys` and `values`, where its buffers have free slots, a ring's order or int8 values."""
 
-    offence = "reads a cache layer's keys or values itself, so it cannot use hf.Cache's rings, capacity or quantize"
+    offence = "or its caller reads the keys or values of a fixed, quantized or ring layer: use a stock cache"
 
 
 class StoreLayer(CacheLayerMixin):
@@ -45,14 +45,13 @@ class StoreLayer(CacheLayerMixin):
 
     keys = values = property(_unreadable, _refuse_rows)
 
-    def _sizes(self) -> dict[str, Any]:
-        return {"capacity": self.capacity}
-
     @torch.compiler.disable(reason="hf.Cache allocates its buffers outside graphs: run the prompt eagerly first")
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         batch, kv_heads, _, head_dim = key_states.shape
         kind: dict[str, Any] = {"dtype": autocast_dtype(key_states) or key_states.dtype, "device": key_states.device}
-        sizes: dict[str, Any] = self._sizes() | {"value_dim": value_states.shape[3]}
+        sizes: dict[str, Any] = {"value_dim": value_states.shape[3], "capacity": self.capacity}
+        if self.is_sliding:
+            sizes |= {"capacity": self._slots(), "sliding_window": self.sliding_window}
         self.store = KVCache(batch, kv_heads, head_dim, quantize=self.quantize, **sizes, **kind)
         with torch.inference_mode(False):
             self.cut_gradients = torch.zeros((), requires_grad=True, **kind)  # stands for the rows that required one
@@ -118,11 +117,11 @@ class StoreLayer(CacheLayerMixin):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.is_initialized:
-            self.store.reorder(torch.arange(self.store.batch, device=self.store.length.device)[indices])
+            self.store.reorder(torch.arange(len(self.store.keys), device=self.store.length.device)[indices])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.is_initialized:
-            self.store.reorder(torch.arange(self.store.batch).repeat_interleave(repeats))
+            self.store.reorder(torch.arange(len(self.store.keys)).repeat_interleave(repeats))
 
     def __copy__(self) -> "StoreLayer":
         """A copy that shared the store would overwrite the original's tokens."""
@@ -141,9 +140,6 @@ class RingLayer(StoreLayer):
 
     def _slots(self) -> int:
         return self.store.keys.shape[2] if self.is_initialized else self.sliding_window + self.spare_slots
-
-    def _sizes(self) -> dict[str, Any]:
-        return {"capacity": self._slots(), "sliding_window": self.sliding_window}
 
     def activate_past_recording(self, recurrent_states_to_keep: int = 0, **others: Any) -> None:
         """generate() says here how many drafted tokens it may take back."""

@@ -48,13 +48,14 @@ Results attention_output(Arguments& arguments) {
   return {out};
 }
 
-Results attention(Arguments& arguments) {
-  AttentionCall call = read_attention(arguments);
+Results attend_with_statistics(AttentionCall call) {
   const auto per_row = [&] { return at::empty(call.q.sizes().slice(0, 3), call.q.options().dtype(at::kFloat)); };
   const AttentionResults results{empty_rows(call.q, call.kv.v.data.size(3)), per_row(), per_row()};
   execute(std::move(call), results);
   return {results.out, results.row_max, results.row_log_sum};
 }
+
+Results attention(Arguments& arguments) { return attend_with_statistics(read_attention(arguments)); }
 
 TORCH_LIBRARY_FRAGMENT(fm_attn, library) {
   define<attention>(library, "attention", "(" + attention_schema() + ")" + kAttentionResults);

@@ -1,4 +1,5 @@
-// A KVCache's step: it appends k and v, and attends q causally. Either half may be left out.
+// A KVCache's ops. `cache_step` appends k and v, and attends q causally if it is given. `cache_attend` only attends,
+// and is an op of its own since tracing would take the other to write the cache.
 //
 // The length on the device is the truth. `known_length` is the host's copy, absent in a graph, and only sizes the work.
 #include <ATen/ops/arange.h>
@@ -13,42 +14,25 @@ namespace {
 
 struct Step {
   Arguments& given;
-  OptionalTensor q = given.take<OptionalTensor>(), k = given.take<OptionalTensor>(), v = given.take<OptionalTensor>();
+  OptionalTensor q = given.take<OptionalTensor>();
   at::Tensor keys = given.take<at::Tensor>(), values = given.take<at::Tensor>();
   OptionalTensor k_exponents = given.take<OptionalTensor>(), v_exponents = given.take<OptionalTensor>();
   at::Tensor length = given.take<at::Tensor>();
-  at::Tensor next_length = given.take<at::Tensor>();  // takes the new length from the append to the attention
   std::optional<int64_t> known_length = given.take<std::optional<int64_t>>();
-  int64_t sliding_window = given.take<int64_t>();     // 0 unless it is a ring
-  OptionalTensor lse = given.take<OptionalTensor>();  // to be written, if given
-  Options options = read_options(given, kCacheStep);
+  int64_t sliding_window = given.take<int64_t>();  // 0 unless it is a ring
 
   StoredArgument stored_k() const { return {{"the cache", keys}, k_exponents}; }
   StoredArgument stored_v() const { return {{"the value cache", values}, v_exponents}; }
-  int64_t new_tokens() const { return k ? k->size(2) : 0; }
 };
 
-void check_state(const Step& step) {
+void check_state(const Step& step, Argument counter) {
   check_rank(step.stored_k().data, 4, "[B, Hkv, S, D]");
   check_rank(step.stored_v().data, 4, "[B, Hkv, S, Dv]");
-  for (const Argument& counter : {Argument{"length", step.length}, Argument{"next_length", step.next_length}}) {
-    check_same_device(counter, step.stored_k().data);
-    check_dtype(counter, at::kInt, "int32");
-    check_shape(counter, {});
-  }
-  check_writable({"length", step.length}, {{"next_length", step.next_length}});
+  check_same_device(counter, step.stored_k().data);
+  check_dtype(counter, at::kInt, "int32");
+  check_shape(counter, {});
   check_length("known_length", step.known_length.value_or(0), {kMaxRingPosition, "as the length is an int32"});
   check_length("sliding_window", step.sliding_window, {step.keys.size(2), "the ring's capacity"});
-  TORCH_CHECK_VALUE(step.k.has_value() == step.v.has_value() && (step.q || step.k),
-                    "k and v go together, and without them q must be given");
-}
-
-AppendCall checked_step_append(const Step& step) {
-  AppendCall call =
-      checked_append({"k", *step.k}, {"v", *step.v}, step.stored_k(), step.stored_v(), step.sliding_window);
-  call.cache.len.per_row = step.length;
-  call.end = step.next_length;
-  return call;
 }
 
 // A mask need only cover the tokens so far, and the slots past it then count as absent.
@@ -60,25 +44,19 @@ void fit_mask(at::Tensor& mask, KVView& kv) {
   if (mask.size(-1) > kv.slots) mask = mask.narrow(-1, 0, kv.slots);
 }
 
-AttentionCall checked_step_attention(Step& step) {
-  const Argument q{"q", *step.q}, keys = step.stored_k().data;
-  Options& options = step.options;
+// `end` holds the length once the `new_tokens` have been appended.
+AttentionCall checked_attention(const Step& step, Options options, const at::Tensor& end, int64_t new_tokens) {
+  const Argument q{"q", step.q.value()}, keys = step.stored_k().data;
   check_rank(q, 4, "[B, H, T, D]");
   KVView kv = checked_kv(q, step.stored_k(), step.stored_v(), step.sliding_window);
   check_same_size(q, keys, 0, "batch size");
   check_same_size(q, keys, 3, "head size");
   check_attention_inputs(q, keys, step.stored_v().data);
-  kv.len.per_row = step.k ? step.next_length : step.length;
-  if (step.known_length) kv.expected_len = *step.known_length + step.new_tokens();
+  kv.len.per_row = end;
+  if (step.known_length) kv.expected_len = *step.known_length + new_tokens;
   kv.start = checked_kv_start(options, q.tensor);
   if (kv.start.per_row.defined() && kv.start.per_row.is_alias_of(step.length)) {
     kv.start.per_row = kv.start.per_row.clone();  // the step is about to write it
-  }
-  if (step.lse) {
-    check_float32({"lse", *step.lse}, q);
-    check_shape({"lse", *step.lse}, q.tensor.sizes().slice(0, 3));
-    TORCH_CHECK_VALUE(step.lse->is_contiguous(), "lse has strides ", step.lse->strides(),
-                      ", but it must be contiguous");
   }
 
   options.causal = true;
@@ -91,16 +69,10 @@ AttentionCall checked_step_attention(Step& step) {
   return checked_call(q.tensor, std::move(kv), q.tensor.size(0), options);
 }
 
-// Whether writing the new tokens into the ring may overwrite keys that the first queries see.
-bool may_overwrite_own_window(const Step& step) {
-  const int64_t queries = step.q->size(2);
-  return step.sliding_window && queries <= step.new_tokens() && queries > step.keys.size(2) - step.sliding_window + 1;
-}
-
 // A dense copy of the ring's window, oldest first, followed by the new tokens.
-KVView window_with_new_tokens(const Step& step, const KVView& ring) {
+KVView window_with_new_tokens(const Step& step, const KVView& ring, const at::Tensor& k, const at::Tensor& v) {
   const int64_t whole = step.sliding_window - 1, past = std::min(whole, step.known_length.value_or(whole));
-  const int64_t slots = past + step.new_tokens();
+  const int64_t slots = past + k.size(2);
   check_length("the window with the new tokens", slots, {kMaxTokens, "the limit on keys"});
   const at::Tensor length = step.length.to(at::kLong), first = length.sub(past);
   const at::Tensor places = at::arange(slots, first.options()).add_(first).remainder_(ring.slots);
@@ -109,10 +81,9 @@ KVView window_with_new_tokens(const Step& step, const KVView& ring) {
                   from.exponents.defined() ? from.exponents.index_select(2, places) : at::Tensor()};
   };
   KVView copy{.k = gather(ring.k), .v = gather(ring.v), .slots = int(slots), .len = {int(past), {}}};
-  execute(AppendCall{*step.k, *step.v, copy});
+  execute(AppendCall{k, v, copy});
 
-  // A length above the host's copy would need more of the ring than was gathered, so it gives NaN as a negative one
-  // does.
+  // A length above the host's copy would need more of the ring than was gathered. Like a negative one, it gives NaN.
   const at::Tensor is_valid = length.ge(0).logical_and_(length.clamp_max(whole).le(past));
   copy.len = {0, at::where(is_valid, slots, int64_t(-1))};
   const at::Tensor start =
@@ -121,39 +92,67 @@ KVView window_with_new_tokens(const Step& step, const KVView& ring) {
   return copy;
 }
 
-}  // namespace
-
 Results cache_step(Arguments& arguments) {
   arguments.refuse_derivatives("cache_step");
-  Step step{arguments};
-  check_state(step);
-  const std::optional<AppendCall> append = step.k ? std::optional(checked_step_append(step)) : std::nullopt;
-  std::optional<AttentionCall> attend = step.q ? std::optional(checked_step_attention(step)) : std::nullopt;
-  AttentionResults results{attend ? empty_rows(*step.q, step.values.size(3)) : at::empty({0}, step.k->options())};
-  if (attend && step.lse) results = {results.out, *step.lse, at::empty_like(*step.lse)};
-  if (append) mark_written(*append), mark_written({&step.length});
-  mark_written({&results.row_max});
+  const Step step{arguments};
+  const auto k = arguments.take<at::Tensor>(), v = arguments.take<at::Tensor>();
+  const auto next_length = arguments.take<at::Tensor>();  // takes the new length from the append to the attention
+  const auto lse = arguments.take<OptionalTensor>();      // to be written, if given
+  Options options = read_options(arguments, kCacheStep);
+  check_state(step, {"length", step.length});
+  check_state(step, {"next_length", next_length});
+  check_writable({"length", step.length}, {{"next_length", next_length}});
+  AppendCall append = checked_append({"k", k}, {"v", v}, step.stored_k(), step.stored_v(), step.sliding_window);
+  append.cache.len.per_row = step.length;
+  append.end = next_length;
+  const int64_t tokens = k.size(2), slots = append.cache.slots;
+  std::optional<AttentionCall> attend;
+  if (step.q) attend = checked_attention(step, std::move(options), next_length, tokens);
+  AttentionResults results{attend ? empty_rows(*step.q, step.values.size(3))
+                                  : at::empty({0}, k.options().dtype(at::kFloat))};
+  if (attend && lse) {
+    check_float32({"lse", *lse}, {"q", *step.q});
+    check_shape({"lse", *lse}, step.q->sizes().slice(0, 3));
+    TORCH_CHECK_VALUE(lse->is_contiguous(), "lse has strides ", lse->strides(), ", but it must be contiguous");
+    results = {results.out, *lse, at::empty_like(*lse)};
+  }
+  mark_written(append);
+  mark_written({&step.length, &results.row_max});
 
-  if (attend && may_overwrite_own_window(step)) {
-    attend->kv = window_with_new_tokens(step, attend->kv);
-    execute(*std::exchange(attend, std::nullopt), results);
+  // Writing a long chunk into a ring may overwrite keys that its first queries see.
+  const int64_t queries = attend ? step.q->size(2) : 0;
+  if (step.sliding_window && queries <= tokens && queries > slots - step.sliding_window + 1) {
+    if (attend->kv.expected_len.value_or(INT64_MAX) <= slots) {
+      attend->kv.storage = Storage::dense;  // it has not wrapped; if the device knows better, the result is NaN
+    } else {
+      attend->kv = window_with_new_tokens(step, attend->kv, k, v);
+      execute(*std::exchange(attend, std::nullopt), results);
+    }
   }
-  if (append) {
-    execute(StepCall{*append, std::move(attend), step.length}, results);
-  } else {
-    execute(std::move(*attend), results);
-  }
+  execute(StepCall{std::move(append), std::move(attend), step.length}, results);
   if (results.row_max.defined()) results.row_max.add_(results.row_log_sum);
   return {std::move(results.out)};
 }
 
+Results cache_attend(Arguments& arguments) {
+  const Step step{arguments};
+  check_state(step, {"length", step.length});
+  return attend_with_statistics(checked_attention(step, read_options(arguments, kCacheStep), step.length, 0));
+}
+
+}  // namespace
+
 TORCH_LIBRARY_FRAGMENT(fm_attn, library) {
   const std::string step =
-      "(Tensor? q, Tensor? k, Tensor? v, Tensor(a!) keys, Tensor(b!) values, Tensor(c!)? k_exponents, "
-      "Tensor(d!)? v_exponents, Tensor(e!) length, Tensor(f!) next_length, SymInt? known_length, int sliding_window, "
+      "(Tensor? q, Tensor(a!) keys, Tensor(b!) values, Tensor(c!)? k_exponents, Tensor(d!)? v_exponents, "
+      "Tensor(e!) length, SymInt? known_length, int sliding_window, Tensor k, Tensor v, Tensor(f!) next_length, "
       "Tensor(g!)? lse";
   define<cache_step>(library, "cache_step", step + options_schema(kCacheStep) + ") -> Tensor");
   library.impl("cache_step", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+  const std::string attend =
+      "(Tensor q, Tensor keys, Tensor values, Tensor? k_exponents, Tensor? v_exponents, Tensor length, "
+      "SymInt? known_length, int sliding_window";
+  define<cache_attend>(library, "cache_attend", attend + options_schema(kCacheStep) + ")" + kAttentionResults);
 }
 
 }  // namespace fm

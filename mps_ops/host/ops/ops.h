@@ -13,6 +13,7 @@ std::string varlen_schema();
 AttentionCall read_varlen(Arguments& arguments);
 
 constexpr const char* kAttentionResults = " -> (Tensor out, Tensor row_max, Tensor row_log_sum)";
+Results attend_with_statistics(AttentionCall call);
 
 // Dense, with `columns` in each row, and with the heads and tokens of `like` in the same order in memory. The fake
 // implementations call it too, so it takes symbolic sizes.

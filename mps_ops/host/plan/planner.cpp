@@ -89,12 +89,6 @@ int choose_splits(const AttentionProblem& problem, const ChosenKernel& kernel, T
                   even_split_length(tiles.keys, wanted, whole_steps ? keys_per_step(kernel.library) : kSplitAlignment));
 }
 
-Plan plan_of(const Launch& launch) {
-  Plan plan;
-  plan.launches.push_back(launch);
-  return plan;
-}
-
 // The launch of a kernel that walks steps. One that labels its mask goes into the plan first.
 Launch main_launch(Plan& plan, ChosenKernel kernel, const AttentionProblem& problem, const Target& target) {
   const Tiles tiles = count_tiles(problem, kernel.library);
@@ -135,10 +129,10 @@ Plan plan_backward_rows(const AttentionProblem& problem) {
   const Library library = backward_rows_library(problem);
   AttentionParams params = problem.params;
   params.row_tiles = count_tiles(problem, library).rows;
-  return plan_of({{library, problem.constants},
+  return {{Launch{{library, problem.constants},
                   {problem.kv_heads, params.row_tiles, problem.batch},
                   params,
-                  bindings_of(library.kernel)});
+                  bindings_of(library.kernel)}}};
 }
 
 Plan plan_gradient(Kernel kernel, const AttentionProblem& problem, const Target& target) {
@@ -160,21 +154,33 @@ Plan plan_reduce(const ReduceProblem& problem) {
   ReduceParams params = problem.params;
   const Library library = reduce_library(problem);
   params.column_blocks = ceil_div(params.value_dim, library.value_width);
-  return plan_of({{library},
+  return {{Launch{{library},
                   {int64_t(params.column_blocks) * params.tokens, params.heads, problem.batch},
                   params,
-                  {split_out, split_max, split_sum, out, row_max, denominator}});
+                  {split_out, split_max, split_sum, out, row_max, denominator}}}};
 }
 
 Plan plan_append(const AppendProblem& problem) {
   using enum Operand;
   const Library library = append_library(problem);
-  return plan_of({{library, {.page_size = problem.page_size}},
+  return {{Launch{{library, {.page_size = problem.page_size}},
                   {ceil_div(problem.params.tokens, library.threads / kSimdWidth), problem.kv_heads, problem.batch},
                   problem.params,
-                  {k_new, v_new, position, k, v, k_exponents, v_exponents, block_table, cosines, sines, end}});
+                  {k_new, v_new, position, k, v, k_exponents, v_exponents, block_table, cosines, sines, end}}}};
 }
 
-Plan plan_probe() { return plan_of({{probe_library()}, {1, 1, 1}, ProbeParams{}, {Operand::out}}); }
+Plan with_commit(Plan appending) {
+  Launch commit = appending.launches.front();
+  commit.grid = {1, 1, 1};
+  commit.params = AppendParams{.position = {.stride = 0, .offset = 0, .words = 1}, .tokens = 0, .writes_end = true};
+  for (Binding& binding : commit.bindings) {
+    if (binding.operand == Operand::end) binding = Operand::committed_length;
+    if (binding.operand == Operand::position) binding = Operand::end;
+  }
+  appending.launches.push_back(commit);
+  return appending;
+}
+
+Plan plan_probe() { return {{Launch{{probe_library()}, {1, 1, 1}, ProbeParams{}, {Operand::out}}}}; }
 
 }  // namespace fm

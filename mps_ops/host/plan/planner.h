@@ -46,4 +46,7 @@ Plan plan_reduce(const ReduceProblem& problem);
 Plan plan_append(const AppendProblem& problem);
 Plan plan_probe();
 
+// Where no attention follows to commit the new length, an append of no tokens copies it there.
+Plan with_commit(Plan appending);
+
 }  // namespace fm

@@ -16,7 +16,7 @@ struct Tiling {
   int simdgroup_rows;  // query rows that a SIMD-group holds in registers
   int simdgroups;
   int keys;     // prefill: per tile. decode: per lane group and step.
-  int buffers;  // a saved profile's field, which tiling.cpp reads as `merge_rows`, `shared_buffer` or `fetches_ahead`
+  int buffers;  // a saved profile's field, which tiling.h reads as `merge_rows`, `shared_buffer` or `fetches_ahead`
   int registers;
   double threadgroups_per_core;  // keys are split until the GPU has this many
   int min_split_keys;

@@ -4,6 +4,7 @@
 #include <c10/util/Exception.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "host/plan/planner.h"
 
@@ -30,12 +31,7 @@ constexpr int kMaxOutputColumns = 256;    // of a prefill's output, which stays 
 constexpr int kMaxGradientColumns = 128;  // of each of backward_dkv's two outputs
 constexpr int kWidthStep = 16;            // the depth of NVIDIA's mma
 
-inline int next_power_of_two(int value) {
-  int power = 1;
-  while (power < value) power *= 2;
-  return power;
-}
-
+inline int next_power_of_two(int value) { return int(std::bit_ceil(unsigned(value))); }
 inline int query_rows(const AttentionProblem& problem) {
   return problem.constants.group_size * std::max(tokens_of(problem), 1);
 }

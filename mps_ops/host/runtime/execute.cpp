@@ -181,20 +181,22 @@ void execute(StepCall call, const AttentionResults& results) {
   std::optional<AttentionCall>& attend = call.attend;
   const at::Device device = call.length.device();
   if (attend && !is_readable_in_place(attend->q)) attend->q = readable_copy(attend->q);
-  const bool is_one_plan = !device.is_cpu() && append.k_new.numel() > 0 && results.out.numel() > 0 && attend &&
-                           is_readable_in_place(attend->kv.k.data) && is_readable_in_place(attend->kv.v.data);
-  if (!is_one_plan) {
+  const bool can_attend = attend && results.out.numel() > 0 && is_readable_in_place(attend->kv.k.data) &&
+                          is_readable_in_place(attend->kv.v.data);
+  if (device.is_cpu() || append.k_new.numel() == 0 || (attend && !can_attend)) {
     execute(append);
     call.length.copy_(append.end);
     if (attend) execute(std::move(*attend), results);
     return;
   }
-  AttentionProblem problem = problem_of(*attend, results);
-  problem.constants.commits_length = true;
-  Operands operands = operands_of(*attend, results);
+  Operands operands = attend ? operands_of(*attend, results) : Operands();
   add_operands(operands, append);
   operands.set(Operand::committed_length, call.length);
-  run_with_scratch(plan_attention(problem, target_for(device), plan_append(problem_of(append))), operands, device);
+  const Plan appending = plan_append(problem_of(append));
+  if (!attend) return gpu_for(device).run(with_commit(appending), operands, device);
+  AttentionProblem problem = problem_of(*attend, results);
+  problem.constants.commits_length = true;
+  run_with_scratch(plan_attention(problem, target_for(device), appending), operands, device);
 }
 
 }  // namespace fm

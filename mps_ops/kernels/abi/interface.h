@@ -50,7 +50,7 @@ FM_CONST int kBools = 1;
 FM_CONST int kElements = 2;  // q's dtype
 FM_CONST int kFloats = 3;
 
-// A mask's tiles are labelled in groups of this many, as a pair of words with a bit for each tile. In the first word it
+// A mask's tiles are labeled in groups of this many, as a pair of words with a bit for each tile. In the first word it
 // says that the tile shows a key, and in the second that it holds anything but "shown, with no bias".
 FM_CONST int kTilesPerLabel = 32;
 
@@ -110,7 +110,7 @@ struct ScoreParams {
 
 struct AttentionParams {
   Group origin;
-  int label_pairs;  // for each row tile; 0 if the mask has not been labelled
+  int label_pairs;  // for each row tile; 0 if the mask has not been labeled
   Strides q;
   Strides k;
   Strides v;

@@ -42,9 +42,9 @@ FM_FUNC Row<Pointer> row_in(Pointer tensor, const constant Strides& strides, int
   const Group group = place_in_grid(params.origin, group_in_dispatch);
   const int token = group.x * kSimdgroups + int(simdgroup);
   const int head = group.y;
-  if (token >= params.tokens) return;
   const int64_t first = read_length(params.position, position, group.z);
   if (params.writes_end != 0 && token + head + group.z + int(lane) == 0) *end = position_after(first, params.tokens);
+  if (token >= params.tokens) return;
   const Destination to = find_destination(params, block_table, group.z, slot_of(params, first, token));
   if (to.slot < 0) return;
 
