@@ -1,5 +1,5 @@
 # Keep to what macOS ships: make 3.81 and a POSIX shell.
-.PHONY: demo test test-long lint format benchmarks apple-link simulator
+.PHONY: demo test test-simulated test-native test-long lint format benchmarks apple-link simulator
 
 BIN := .venv/bin
 PYTHON_RUN := PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$(CURDIR)"
@@ -39,8 +39,13 @@ $(PYTHON_RUN) tests/simulate $(PYTEST) -m "mps and $(1)"
 endef
 # Side by side, since each of these alone leaves cores idle.
 test: .venv/test-installed
-	$(MAKE) --no-print-directory -j 3 lint simulator apple-link
-	$(call run-tests,not long)
+	$(MAKE) --no-print-directory --output-sync=target -j 3 lint test-simulated test-native
+
+test-simulated: simulator
+	$(PYTHON_RUN) tests/simulate $(PYTEST) -m "mps and not long"
+
+test-native: apple-link
+	$(PYTHON_RUN) python $(PYTEST) -m "not mps and not long"
 else
 run-tests = $(PYTHON_RUN) python $(PYTEST) -m "$(1)"
 test: lint

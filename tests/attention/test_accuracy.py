@@ -81,7 +81,7 @@ def test_float32_decode_meets_the_tight_bound(device, heads, keys):
         long_if_simulated(72, 80, torch.bfloat16),
         long_if_simulated(160, 3, torch.float32),
         long_if_simulated(192, 128, torch.float16),
-        (33, 257, torch.bfloat16),
+        long_if_simulated(33, 257, torch.bfloat16),
         long_if_simulated(512, 512, torch.float16),
         (576, 512, torch.bfloat16),
     ],
