@@ -19,7 +19,7 @@ from torch_fm_attn import reference
 from torch_fm_attn._extension.tuning import tuned
 from torch_fm_attn._selftest.accuracy import largest
 
-KEY_COUNTS = [1, 2, 16, 17, 513, long_if_simulated(4097)]
+KEY_COUNTS = [1, 2, 16, 17, 129, *map(long_if_simulated, (513, 4097))]
 SHAPES = [(16, 2, 256), (8, 2, 128), (9, 3, 64)]
 # In the simulator, `make test` pairs each shape with one dtype.
 KINDS = [

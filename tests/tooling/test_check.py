@@ -14,7 +14,7 @@ from torch_fm_attn._selftest import cases as _check_cases
 from torch_fm_attn._selftest import check as _check
 
 
-@pytest.mark.long_if_simulated
+@pytest.mark.long
 def test_check_passes_and_times_only_real_devices(device):
     command = [sys.executable, "-m", "torch_fm_attn", "check", "--device", device, "--json"]
     report = json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
@@ -25,14 +25,15 @@ def test_check_passes_and_times_only_real_devices(device):
     assert len(report["timings"]) == (0 if simulated else 2)
 
 
-@pytest.mark.mps
-@pytest.mark.skipif(not SIMULATED, reason="needs the simulator: use tests/simulate")
-def test_a_simulated_device_is_named_and_not_timed(monkeypatch):
-    monkeypatch.setattr(_check, "CASES", tuple(case for case in _check.CASES if case.name == "split prefill"))
-    monkeypatch.setattr(_check, "GRADIENT_CASES", ())
-    report = _check.check("mps")
-    assert (report.passed, report.simulated, report.timings) == (True, True, [])
-    assert "SIMULATED" in str(report)
+def test_a_report_has_times_unless_the_device_is_simulated(device, monkeypatch):
+    """test_bounds.py runs every case on a GPU."""
+    if device != "cpu":
+        monkeypatch.setattr(_check, "CASES", tuple(case for case in _check.CASES if case.name == "split prefill"))
+        monkeypatch.setattr(_check, "GRADIENT_CASES", ())
+    monkeypatch.setattr(_check, "_TIMED_CALLS", {"short": (1, 8)})
+    report, simulated = _check.check(device), device == "mps" and SIMULATED
+    assert (report.passed, report.simulated, len(report.timings)) == (True, simulated, 0 if simulated else 1)
+    assert ("SIMULATED" in str(report)) == simulated
 
 
 def refuse(*inputs, **options):

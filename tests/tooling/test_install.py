@@ -83,6 +83,7 @@ def test_a_wheel_made_from_the_sdist_without_torch_is_complete_and_runs(source, 
     assert ran.stdout == f"{_extension.library_path}\n"  # the cache is keyed by content
 
 
+@pytest.mark.long
 def test_an_install_without_isolation_holds_its_extension(source, tmp_path):
     target = tmp_path / "target"
     install_with_extension(source, target)
