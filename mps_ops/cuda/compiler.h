@@ -3,10 +3,12 @@
 
 #include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
-#include <unistd.h>
 
+#include <algorithm>
+#include <cerrno>
 #include <filesystem>
 #include <fstream>
+#include <random>
 #include <sstream>
 
 #include "cuda/shared_library.h"
@@ -19,6 +21,8 @@ using Program = struct OpaqueProgram*;
 struct Nvrtc {
   SharedLibrary library{"libnvrtc.so.13", "libnvrtc.so.12"};
   int (*version)(int*, int*) = library["nvrtcVersion"];
+  int (*architecture_count)(int*) = library["nvrtcGetNumSupportedArchs"];
+  int (*architectures)(int*) = library["nvrtcGetSupportedArchs"];
   const char* (*error_text)(int) = library["nvrtcGetErrorString"];
   int (*create)(Program*, const char*, const char*, int, const char* const*,
                 const char* const*) = library["nvrtcCreateProgram"];
@@ -28,6 +32,8 @@ struct Nvrtc {
   int (*log)(Program, char*) = library["nvrtcGetProgramLog"];
   int (*cubin_size)(Program, size_t*) = library["nvrtcGetCUBINSize"];
   int (*cubin)(Program, char*) = library["nvrtcGetCUBIN"];
+  int (*ptx_size)(Program, size_t*) = library["nvrtcGetPTXSize"];
+  int (*ptx)(Program, char*) = library["nvrtcGetPTX"];
 };
 
 inline const Nvrtc& nvrtc() {
@@ -43,18 +49,33 @@ inline std::pair<int, int> nvrtc_version() {
   return version;
 }
 
-// Everything that decides the machine code.
+// NVRTC's name for what to compile to. A GPU that it does not know gets PTX, which the driver compiles. That is for the
+// newest x.0 below the GPU, since a minor version may be a side branch, as 10.1 was.
+inline std::string target_for(int architecture) {
+  int count = 0;
+  check_nvrtc(nvrtc().architecture_count(&count));
+  std::vector<int> supported(count);
+  check_nvrtc(nvrtc().architectures(supported.data()));
+  int older = 0;
+  for (const int known : supported) {
+    if (known == architecture) return c10::str("sm_", known);
+    if (known < architecture && known % 10 == 0) older = std::max(older, known);
+  }
+  return c10::str("compute_", older);
+}
+
+// Everything that decides the compiled code.
 struct Job {
+  std::string target;
   std::string source;
   std::vector<const char*> header_names = {"metal_stdlib", "nvidia_lowering"};
   std::vector<const char*> headers = {embedded_source("device_stdlib.h"), embedded_source("device_lowering.h")};
   std::vector<std::string> options;
 
   Job(const Variant& variant, int architecture)
-      : source(c10::str("#define FM_REGISTERS ", variant.library.registers, "\n")),
-        options{c10::str("--gpu-architecture=sm_", architecture),
-                "--std=c++17",
-                "--device-as-default-execution-space",
+      : target(target_for(architecture)),
+        source(c10::str("#define FM_REGISTERS ", variant.library.registers, "\n")),
+        options{"--gpu-architecture=" + target, "--std=c++17", "--device-as-default-execution-space",
                 "--generate-line-info",
                 "--diag-suppress=1097",     // Metal's attributes are unknown here
                 "--diag-suppress=128,177",  // each variant leaves some code and constants unused
@@ -73,7 +94,7 @@ struct Job {
 };
 
 struct Compiled {
-  std::string cubin;
+  std::string image;  // a cubin, or PTX
   std::string log;
 };
 
@@ -95,6 +116,7 @@ inline Compiled compile(const Job& job, const Variant& variant) {
   const int status = nvrtc().compile(program, int(options.size()), options.data());
   const std::string log = read(program, nvrtc().log_size, nvrtc().log).c_str();
   TORCH_CHECK(status == 0, "fm_attn: NVRTC could not build ", describe(variant), ":\n", log);
+  if (job.target.starts_with("compute_")) return {read(program, nvrtc().ptx_size, nvrtc().ptx), log};
   return {read(program, nvrtc().cubin_size, nvrtc().cubin), log};
 }
 
@@ -102,28 +124,35 @@ inline Compiled compile(const Job& job, const Variant& variant) {
 inline std::filesystem::path cache_directory;
 
 // An entry starts with its content's digest, since the driver trusts the bytes that it is given.
-inline std::string seal(const std::string& cubin) { return c10::sha1(cubin).str() + cubin; }
+inline std::string seal(const std::string& image) { return c10::sha1(image).str() + image; }
 
 inline std::optional<std::string> load(const Job& job) {
   if (cache_directory.empty()) return std::nullopt;
   std::ostringstream entry;
   entry << std::ifstream(cache_directory / job.digest(), std::ios::binary).rdbuf();
-  const std::string cubin = entry.str().erase(0, seal("").size());
-  return !cubin.empty() && seal(cubin) == entry.str() ? std::optional(cubin) : std::nullopt;
+  const std::string image = entry.str().erase(0, seal("").size());
+  return !image.empty() && seal(image) == entry.str() ? std::optional(image) : std::nullopt;
 }
 
-// The rename keeps other processes from seeing half an entry.
-inline void store(const Job& job, const std::string& cubin) {
+// The rename keeps readers from seeing half an entry. The draft's name is random, because threads share a process id,
+// and so may containers that share the folder.
+inline void store(const Job& job, const std::string& image) {
   if (cache_directory.empty()) return;
   const std::filesystem::path path = cache_directory / job.digest();
-  const std::filesystem::path partial = c10::str(path.string(), ".", getpid());
-  std::error_code error;
-  std::filesystem::create_directories(path.parent_path(), error);
-  std::ofstream(partial, std::ios::binary) << seal(cubin);
-  if (!error) std::filesystem::rename(partial, path, error);
-  if (error) {
-    TORCH_WARN_ONCE("fm_attn: compiled kernels cannot be kept in ", path.parent_path(), " (", error.message(),
-                    "), so each process compiles them again. Set FM_ATTN_CACHE to a writable folder.");
+  std::random_device random;
+  const std::filesystem::path draft = c10::str(path.string(), ".", random(), ".", random());
+  try {
+    std::filesystem::create_directories(cache_directory);
+    std::ofstream file(draft, std::ios::binary);
+    file << seal(image);
+    file.close();
+    if (!file) throw std::system_error(errno, std::generic_category());
+    std::filesystem::rename(draft, path);
+  } catch (const std::system_error& error) {
+    std::error_code ignored;
+    std::filesystem::remove(draft, ignored);
+    TORCH_WARN_ONCE("fm_attn: compiled kernels cannot be kept in ", cache_directory, " (", error.code().message(),
+                    "), so each process compiles them again. Set FM_ATTN_CACHE to a writable folder with free space.");
   }
 }
 
@@ -132,17 +161,17 @@ inline std::string compile_and_report(std::vector<int64_t> words, int64_t archit
   const Variant variant = variant_from(words);
   const Job job(variant, int(architecture));
   const Compiled compiled = compile(job, variant);
-  store(job, compiled.cubin);
+  store(job, compiled.image);
   return compiled.log;
 }
 
-// The machine code, from the disk cache if it is there. `architecture` is 90 for compute capability 9.0.
-inline std::string cubin_for(const Variant& variant, int architecture) {
+// What the driver loads, from the disk cache if it is there. `architecture` is 90 for compute capability 9.0.
+inline std::string image_for(const Variant& variant, int architecture) {
   const Job job(variant, architecture);
   if (auto cached = load(job)) return *cached;
-  const std::string cubin = compile(job, variant).cubin;
-  store(job, cubin);
-  return cubin;
+  const std::string image = compile(job, variant).image;
+  store(job, image);
+  return image;
 }
 
 }  // namespace fm::cuda

@@ -12,7 +12,7 @@
 namespace fm::cuda {
 namespace {
 
-using Handle = void*;  // a context, module, function or stream
+using Handle = void*;  // a context, library, kernel, function or stream
 
 constexpr int kAttributeCores = 16;
 constexpr int kAttributeMajorVersion = 75;
@@ -46,10 +46,13 @@ struct Driver {
   int (*get_name)(char*, int, int) = library["cuDeviceGetName"];
   int (*get_attribute)(int*, int, int) = library["cuDeviceGetAttribute"];
   int (*retain_primary_context)(Handle*, int) = library["cuDevicePrimaryCtxRetain"];
+  int (*get_context)(Handle*) = library["cuCtxGetCurrent"];
   int (*set_context)(Handle) = library["cuCtxSetCurrent"];
-  int (*load_module)(Handle*, const void*) = library["cuModuleLoadData"];
-  int (*get_function)(Handle*, Handle, const char*) = library["cuModuleGetFunction"];
-  int (*set_function_attribute)(Handle, int, int) = library["cuFuncSetAttribute"];
+  int (*load_library)(Handle*, const void*, void*, void*, unsigned, void*, void*,
+                      unsigned) = library["cuLibraryLoadData"];
+  int (*get_kernel)(Handle*, Handle, const char*) = library["cuLibraryGetKernel"];
+  int (*get_function)(Handle*, Handle) = library["cuKernelGetFunction"];
+  int (*set_kernel_attribute)(int, int, Handle, int) = library["cuKernelSetAttribute"];
   int (*launch)(const LaunchConfig*, Handle, void**, void**) = library["cuLaunchKernelEx"];
 
   // From PyTorch's stable C interface, which unlike its C++ one needs no CUDA header.
@@ -76,7 +79,7 @@ class Card {
     TORCH_CHECK(architecture_ >= kOldestArchitecture, "fm_attn: cuda:", ordinal, " has compute capability ",
                 architecture_ / 10.0, ", but the kernels need ", kOldestArchitecture / 10, ".0 or later");
     cores_ = attribute(kAttributeCores);
-    check_driver(driver().retain_primary_context(&context_, device_));
+    check_driver(driver().retain_primary_context(&primary_context_, device_));
   }
 
   std::string name() const {
@@ -88,18 +91,26 @@ class Card {
   int cores() const { return cores_; }
   int architecture() const { return architecture_; }
 
-  // A thread that has made no CUDA runtime call yet has no context.
-  void make_current() const { check_driver(driver().set_context(context_)); }
+  // PyTorch allocates and launches in the thread's context, which need not be the primary one. A thread that has made
+  // no CUDA runtime call yet has none.
+  void ensure_context() const {
+    Handle current = nullptr;
+    check_driver(driver().get_context(&current));
+    if (!current) check_driver(driver().set_context(primary_context_));
+  }
 
-  Handle function_for(const Variant& variant) {
+  // Unlike a module's function, a library's kernel can be launched in any context.
+  Handle kernel_for(const Variant& variant) {
     const std::lock_guard lock(mutex_);
-    if (const auto found = functions_.find(variant); found != functions_.end()) return found->second;
-    Handle module = nullptr, function = nullptr;
-    check_driver(driver().load_module(&module, cubin_for(variant, architecture_).data()));
-    check_driver(driver().get_function(&function, module, "entry"));
+    if (const auto found = kernels_.find(variant); found != kernels_.end()) return found->second;
+    const std::string image = image_for(variant, architecture_);
+    Handle library = nullptr, kernel = nullptr, function = nullptr;
+    check_driver(driver().load_library(&library, image.c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0));
+    check_driver(driver().get_kernel(&kernel, library, "entry"));
+    check_driver(driver().get_function(&function, kernel));  // loads it now, so that no plan fails halfway
     check_driver(
-        driver().set_function_attribute(function, kFunctionDynamicSharedBytes, variant.library.threadgroup_bytes));
-    return functions_[variant] = function;
+        driver().set_kernel_attribute(kFunctionDynamicSharedBytes, variant.library.threadgroup_bytes, kernel, device_));
+    return kernels_[variant] = kernel;
   }
 
  private:
@@ -112,13 +123,13 @@ class Card {
   int device_ = 0;
   int architecture_ = 0;
   int cores_ = 0;
-  Handle context_ = nullptr;
+  Handle primary_context_ = nullptr;
   std::mutex mutex_;
-  std::unordered_map<Variant, Handle, ByBytes, ByBytes> functions_;
+  std::unordered_map<Variant, Handle, ByBytes, ByBytes> kernels_;
 };
 
 // The arguments are those of `entry` in device_entry.h.
-void enqueue(Handle function, const Launch& launch, const Operands& operands, Handle stream, bool starts_early) {
+void enqueue(Handle kernel, const Launch& launch, const Operands& operands, Handle stream, bool starts_early) {
   std::array<const void*, kMaxBuffers> buffers = {};
   for (size_t nth = 0; nth < launch.bindings.size(); ++nth) {
     const auto [operand, offset] = launch.bindings[nth];
@@ -133,7 +144,7 @@ void enqueue(Handle function, const Launch& launch, const Operands& operands, Ha
                                  .stream = stream,
                                  .attributes = &kMayStartEarly,
                                  .attribute_count = starts_early};
-    check_driver(driver().launch(&config, function, arguments, nullptr));
+    check_driver(driver().launch(&config, kernel, arguments, nullptr));
   });
 }
 
@@ -145,14 +156,14 @@ class CudaGpu final : public Gpu {
   void run(const Plan& plan, const Operands& operands, at::Device device) override {
     const c10::DeviceGuard guard(device);
     Card& card = card_for(device);
-    card.make_current();
-    c10::SmallVector<Handle, 4> functions;
-    for (const Launch& launch : plan.launches) functions.push_back(card.function_for(launch.variant));
+    card.ensure_context();
+    c10::SmallVector<Handle, 4> kernels;
+    for (const Launch& launch : plan.launches) kernels.push_back(card.kernel_for(launch.variant));
     Handle stream = nullptr;
     TORCH_CHECK(driver().current_stream(device.index(), &stream) == 0, "fm_attn: PyTorch gave no stream for ", device);
     const bool starts_early = card.architecture() >= kEarlyStartArchitecture;
-    for (size_t nth = 0; nth < functions.size(); ++nth) {
-      enqueue(functions[nth], plan.launches[nth], operands, stream, starts_early);
+    for (size_t nth = 0; nth < kernels.size(); ++nth) {
+      enqueue(kernels[nth], plan.launches[nth], operands, stream, starts_early);
     }
   }
 

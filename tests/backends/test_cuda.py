@@ -3,9 +3,11 @@
 import ctypes
 import os
 import re
+import resource
 import subprocess
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,8 +15,13 @@ import torch
 from support import ROOT, assert_accurate, long_case, make_inputs, same_bits
 
 import torch_fm_attn as fa
+from torch_fm_attn._extension.build import cache_directory
 from torch_fm_attn._extension.tuning import tuned
 from torch_fm_attn._functional.explain import parse_plan
+
+
+def needs_a_gpu(test):
+    return pytest.mark.cuda(pytest.mark.skipif(not torch.cuda.is_available(), reason="no NVIDIA GPU")(test))
 
 
 @pytest.fixture(scope="module")
@@ -77,14 +84,66 @@ def test_append_variants_compile(compile_for_cuda, dim):
 
 
 def test_the_probe_compiles(compile_for_cuda):
-    (launch,) = parse_plan(torch.ops.fm_attn_internal.explain_probe()).launches
-    assert spilled_bytes(compile_for_cuda(launch.variant, 90)) == 0
+    assert spilled_bytes(compile_for_cuda(probe_variant(), 90)) == 0
 
 
 def test_a_variant_that_does_not_compile_gives_the_compilers_message(compile_for_cuda):
     q = meta(1, 2, 64, 64, dtype=torch.float16)
     with tuned("nvidia", cores=1, simdgroup_rows=8), pytest.raises(RuntimeError, match="an mma takes 16 rows"):
         compile_for_cuda(fa.explain(q, q, q).launches[0].variant, 90)
+
+
+@pytest.fixture
+def kernel_cache(compile_for_cuda, tmp_path):
+    torch.ops.fm_attn_internal.set_cuda_cache(str(tmp_path))
+    yield tmp_path
+    torch.ops.fm_attn_internal.set_cuda_cache(str(cache_directory() / "cuda"))
+
+
+def probe_variant():
+    return parse_plan(torch.ops.fm_attn_internal.explain_probe()).launches[0].variant
+
+
+@pytest.mark.parametrize(("architecture", "oldest", "newest"), [(990, 90, 980), (95, 90, 90)])
+def test_a_gpu_that_nvrtc_does_not_know_gets_ptx(compile_for_cuda, kernel_cache, architecture, oldest, newest):
+    compile_for_cuda(probe_variant(), architecture)
+    (entry,) = kernel_cache.iterdir()
+    ptx = entry.read_text()
+    assert ".entry entry(" in ptx
+    assert oldest <= int(re.search(r"(?m)^\.target sm_(\d+)$", ptx)[1]) <= newest
+
+
+@pytest.fixture
+def warnings_printed(capfd):
+    """Gives what the extension has printed, which otherwise warns only once in a process."""
+    before = torch.is_warn_always_enabled()
+    torch.set_warn_always(True)
+    yield lambda: capfd.readouterr().err
+    torch.set_warn_always(before)
+
+
+def test_a_short_write_leaves_nothing_in_the_cache_and_warns(compile_for_cuda, kernel_cache, warnings_printed):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1024, limits[1]))
+    try:
+        compile_for_cuda(probe_variant(), 90)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(kernel_cache.iterdir()) == []
+    assert re.search(r"cannot be kept in .* \(File too large\).* FM_ATTN_CACHE", warnings_printed())
+
+
+def test_writers_with_one_process_id_do_not_share_a_draft(compile_for_cuda, kernel_cache, warnings_printed):
+    compile_for_cuda(probe_variant(), 90)
+    (entry,) = kernel_cache.iterdir()
+    whole, draft_of_another = entry.read_bytes(), entry.with_suffix(f".{os.getpid()}")
+    entry.unlink()
+    draft_of_another.write_text("unfinished")
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(compile_for_cuda, [probe_variant()] * 2, [90] * 2))
+    found = {path: path.read_bytes() for path in kernel_cache.iterdir()}
+    assert found == {entry: whole, draft_of_another: b"unfinished"}
+    assert "cannot be kept" not in warnings_printed()
 
 
 def test_one_cuda_graph_serves_every_step(cuda):
@@ -150,7 +209,7 @@ def test_a_launch_that_starts_early_sees_the_writes_before_it(cuda, writer, as_g
     assert same_bits(out, expected)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no NVIDIA GPU")
+@needs_a_gpu
 def test_compiled_variants_are_kept_on_disk_and_a_damaged_one_is_replaced(tmp_path):
     script = f"""
 import torch, torch_fm_attn
@@ -160,7 +219,7 @@ assert torch.equal(torch_fm_attn.attention(ones, ones, ones), ones)
 """
 
     def run():
-        subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+        run_alone(script)
         (entry,) = tmp_path.iterdir()
         return entry, os.stat(entry).st_mtime_ns
 
@@ -169,3 +228,72 @@ assert torch.equal(torch_fm_attn.attention(ones, ones, ones), ones)
     size = entry.stat().st_size
     entry.write_bytes(entry.read_bytes()[: size // 2])
     assert run()[0].stat().st_size == size
+
+
+def run_alone(script):
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@needs_a_gpu
+def test_ptx_runs(tmp_path):
+    """No GPU has compute capability x.5 from 8.0 on, so that gets PTX. It is put in the place of this GPU's cubin."""
+    run_alone(f"""
+import pathlib, torch, torch_fm_attn as fa
+internal, folder = torch.ops.fm_attn_internal, pathlib.Path({str(tmp_path)!r})
+q, k, v = torch.randn(3, 1, 2, 100, 64, dtype=torch.float16, device="cuda")
+major, minor = torch.cuda.get_device_capability()
+(launch,) = fa.explain(q, k, v).launches
+for name, architecture in ("ptx", 10 * major + 5), ("own", 10 * major + minor):
+    internal.set_cuda_cache(str(folder / name))
+    internal.compile_for_cuda(launch.variant, architecture)
+(ptx,), (own,) = (folder / "ptx").iterdir(), (folder / "own").iterdir()
+own.write_bytes(ptx.read_bytes())
+out = fa.attention(q, k, v)
+assert own.read_bytes() == ptx.read_bytes(), "it was compiled again"
+torch.testing.assert_close(out.cpu(), fa.attention(q.cpu(), k.cpu(), v.cpu()), rtol=2e-3, atol=2e-3)
+""")
+
+
+WITH_THE_DRIVER = """
+import ctypes, torch, torch_fm_attn as fa
+driver = ctypes.CDLL("libcuda.so.1")
+
+def current_context():
+    context = ctypes.c_void_p()
+    assert driver.cuCtxGetCurrent(ctypes.byref(context)) == 0
+    return context.value
+
+q, k, v = torch.randn(3, 1, 2, 40, 64)
+inputs = q.cuda(), k.cuda(), v.cuda()
+expected, primary = fa.attention(*inputs).cpu(), current_context()
+"""
+
+
+@needs_a_gpu
+def test_a_call_runs_in_the_threads_own_context_and_leaves_it_current(monkeypatch):
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # cached memory belongs to the primary context
+    run_alone(f"""{WITH_THE_DRIVER}
+own = ctypes.c_void_p()
+assert driver.cuCtxCreate_v2(ctypes.byref(own), 0, 0) == 0
+own_inputs = q.cuda(), k.cuda(), v.cuda()
+assert current_context() == own.value != primary
+out = fa.attention(*own_inputs)
+assert current_context() == own.value
+assert torch.equal(out.cpu(), expected)
+del out, own_inputs
+assert driver.cuCtxDestroy_v2(own) == 0
+assert current_context() == primary
+assert torch.equal(fa.attention(*inputs).cpu(), expected)
+""")
+
+
+@needs_a_gpu
+def test_a_thread_with_no_context_gets_the_primary_one():
+    """The output's memory is cached, so PyTorch itself has no cause to set a context."""
+    run_alone(f"""{WITH_THE_DRIVER}
+assert driver.cuCtxSetCurrent(None) == 0
+out = fa.attention(*inputs)
+assert current_context() == primary
+assert torch.equal(out.cpu(), expected)
+""")
