@@ -7,7 +7,7 @@ import time
 
 from . import api_check, declarations, link_check, macho, stubs
 from .compilers import NEW, OLD
-from .locations import APPLE_HEADERS, WORKSPACE, torch_releases
+from .locations import APPLE_HEADERS, WORKSPACE, torch_folder, torch_releases
 
 
 def builds(thorough):
@@ -28,7 +28,7 @@ def check_build(clang, release, optimize, sysroot, declared):
     directory = WORKSPACE / ("optimized" if optimize else "unoptimized") / f"{clang.name}-torch-{release}"
     files = link_check.product.units_and_headers()
     try:
-        bundle = link_check.link(directory, files, clang, release, sysroot, optimize=optimize)
+        bundle = link_check.link(directory, files, clang, torch_folder(release), sysroot, optimize=optimize)
     except ImportError as error:
         return report(subject, [error])
     symbols, selectors = sum(map(len, macho.imports(bundle).values())), len(macho.selectors(bundle))

@@ -12,9 +12,9 @@ from .locations import APPLE_HEADERS, CHECKOUT, torch_folder
 product = SimpleNamespace(**runpy.run_path(str(CHECKOUT / "torch_fm_attn" / "_extension" / "build.py")))
 
 
-def link(directory, files, clang, release, sysroot, *, apple_headers=APPLE_HEADERS, optimize=False):
-    """Returns the bundle, or raises ImportError with the compiler's or the linker's message."""
-    toolchain = product.Toolchain(clang.command(sysroot, apple_headers, optimize), "darwin", torch_folder(release))
+def link(directory, files, clang, torch, sysroot, *, apple_headers=APPLE_HEADERS, optimize=False):
+    """`torch` is its folder. Returns the bundle, or raises ImportError with the compiler's or the linker's message."""
+    toolchain = product.Toolchain(clang.command(sysroot, apple_headers, optimize), "darwin", torch)
     (directory / "extension.so").unlink(missing_ok=True)  # ninja does not see a library change
     with mock.patch.dict(os.environ, FM_ATTN_WERROR="1"):
         return product.compile_in(directory, files, toolchain)

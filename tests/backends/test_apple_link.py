@@ -1,11 +1,13 @@
 """Plants faults for `make apple-link` to catch. The real extension is built by that target, not here."""
 
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
-from apple_link import api_check, declarations, link_check, stubs
+from apple_link import api_check, declarations, link_check, macho, stubs
 from apple_link.compilers import NEW, OLD
-from apple_link.locations import APPLE_HEADERS, PACKAGES, torch_releases
+from apple_link.locations import APPLE_HEADERS, PACKAGES, WORKSPACE, torch_folder, torch_releases
 
 pytestmark = pytest.mark.skipif(not PACKAGES.exists(), reason="needs what `make apple-link` fetches, on Linux")
 
@@ -56,7 +58,9 @@ def faults_of(tmp_path, sysroot, headers):
     def check(files, clang=NEW):
         release, declared = torch_releases()[-1], declarations.read(headers)
         try:
-            bundle = link_check.link(tmp_path / "objects", files, clang, release, sysroot, apple_headers=headers)
+            bundle = link_check.link(
+                tmp_path / "objects", files, clang, torch_folder(release), sysroot, apple_headers=headers
+            )
         except ImportError as error:
             return str(error)
         return "\n".join([*api_check.faults(declared), *link_check.faults(bundle, release, declared)])
@@ -67,6 +71,36 @@ def faults_of(tmp_path, sysroot, headers):
 @pytest.mark.parametrize("clang", [OLD, NEW], ids=lambda clang: clang.name)
 def test_an_extension_without_a_fault_passes(faults_of, clang):
     assert faults_of(EXTENSION, clang) == ""
+
+
+def as_by_homebrew(prefix):
+    torch = prefix / "Cellar/pytorch/2/libexec/lib/python3.14/site-packages/torch"
+    return torch, torch, prefix / "opt/libomp"
+
+
+def as_by_conda_forge(prefix):
+    return prefix / "lib/python3.12/site-packages/torch", prefix, prefix
+
+
+@pytest.mark.parametrize("layout", [as_by_homebrew, as_by_conda_forge])
+def test_a_torch_that_is_not_laid_out_as_a_wheel_links(tmp_path, sysroot, layout):
+    """A layout gives Python's package, the prefix of PyTorch's C++ files, and that of OpenMP's."""
+    wheel = torch_folder(torch_releases()[-1])
+    files = EXTENSION | {"host/version.cpp": "#include <torch/headeronly/version.h>"}
+    with tempfile.TemporaryDirectory(dir=WORKSPACE) as prefix:  # a hard link cannot leave its file system
+        package, torch, openmp = layout(Path(prefix))
+        for folder in (package, torch, openmp):
+            for name in ("include", "lib"):
+                (folder / name).mkdir(parents=True, exist_ok=True)
+        (torch / "include/torch").symlink_to(wheel / "include/torch")
+        for library in ("lib/libtorch_cpu.dylib", "lib/libc10.dylib"):
+            (torch / library).hardlink_to(wheel / library)
+            if package != torch:
+                (package / library).symlink_to(torch / library)
+        for name in ("include/omp.h", "lib/libomp.dylib"):
+            (openmp / name).hardlink_to(wheel / name)
+        bundle = link_check.link(tmp_path, files, NEW, package, sysroot)
+    assert "___kmpc_fork_call" in macho.imports(bundle)["libomp"]
 
 
 SOURCE_FAULTS = {

@@ -116,6 +116,14 @@ def test_each_torch_release_gets_one_build(compiler, monkeypatch):
     assert len(compiler.outputs()) == 2 * steps > 0
 
 
+def test_two_builds_of_one_torch_release_do_not_share_a_library(tmp_path, monkeypatch):
+    before = _build.library_name()
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "libtorch_cpu.so").write_text("another packager's")
+    monkeypatch.setattr(_build, "_TORCH", tmp_path)
+    assert _build.library_name() != before
+
+
 def test_an_edit_compiles_only_what_changed_and_hidden_files_do_not_count(compiler, tmp_path, monkeypatch):
     monkeypatch.setattr(_build, "SOURCES", shutil.copytree(_build.SOURCES, tmp_path / "sources"))
     before, steps = _build.build(), len(compiler.outputs())

@@ -67,7 +67,7 @@ def recipe(system: str = sys.platform) -> Recipe:
         common += target
         # PyTorch's NEON headers ask to unroll loops that clang cannot.
         cpu = (*common, "-O3", "-Xpreprocessor", "-fopenmp", "-Wno-pass-failed")
-        # libomp's install name is a path on PyTorch's build machine. dyld matches it to the copy that torch has loaded.
+        # In a wheel, libomp's install name is a path on the build machine. dyld matches it to the copy that is loaded.
         return Recipe(
             {"host": common, "cpu": cpu, "metal": common},
             (*target, "-bundle", "-lomp", "-lobjc", "-framework", "Metal", "-framework", "Foundation"),
@@ -96,8 +96,14 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
+def _torch_library(torch_folder: Path) -> Path:
+    return next((torch_folder / "lib").glob("libtorch_cpu.*")).resolve()
+
+
 def _toolchain_key() -> str:
-    return _digest(str(torch.__version__), torch.version.git_version, sys.platform, platform.machine(), recipe())
+    # Only its size tells conda-forge's build of a release from Homebrew's, since neither records a commit.
+    torch_build = str(torch.__version__), torch.version.git_version, _torch_library(_TORCH).stat().st_size
+    return _digest(*torch_build, sys.platform, platform.machine(), recipe())
 
 
 def library_name() -> str:
@@ -164,14 +170,30 @@ def _units(files: dict[str, str], system: str) -> dict[str, str]:
     return units
 
 
+def _search_folders(torch_folder: Path, name: str) -> list[Path]:
+    """The `include` or `lib` folders of PyTorch and of its OpenMP runtime. A wheel has one of each.
+
+    conda-forge installs both in the environment's prefix, and leaves links to the libraries in PyTorch's folder.
+    Homebrew keeps libomp in `opt/libomp` under its own prefix, which also holds PyTorch.
+    """
+    homebrew = (parent / "opt" / "libomp" for parent in torch_folder.parents)
+    prefixes = dict.fromkeys((torch_folder, _torch_library(torch_folder).parents[1], *homebrew))
+    return [prefix / name for prefix in prefixes if os.path.isdir(prefix / name)]
+
+
 def _ninja_file(units: dict[str, str], toolchain: Toolchain) -> str:
     def words(*arguments: str) -> str:
         return shlex.join(arguments).replace("$", "$$")
 
-    steps, compiler, torch_lib = recipe(toolchain.system), toolchain.compiler, toolchain.torch_folder / "lib"
+    steps, compiler = recipe(toolchain.system), toolchain.compiler
     # Not -I: a Mac's file system ignores case, so <Metal/...> would be looked for in our metal/ first.
-    includes = ("-iquote", ".", "-isystem", str(toolchain.torch_folder / "include"))
-    libraries = (f"-L{torch_lib}", f"-Wl,-rpath,{torch_lib}", "-ltorch_cpu", "-lc10")
+    includes = ["-iquote", "."]
+    for folder in _search_folders(toolchain.torch_folder, "include"):
+        includes += ["-isystem", str(folder)]
+    libraries = []
+    for folder in _search_folders(toolchain.torch_folder, "lib"):
+        libraries += [f"-L{folder}", f"-Wl,-rpath,{folder}"]
+    libraries += ["-ltorch_cpu", "-lc10"]
     lines = [
         f"rule compile\n  command = {words(*compiler, *includes)} $flags -MMD -MF $out.d -c $in -o $out",
         "  depfile = $out.d\n  deps = gcc",
