@@ -83,6 +83,38 @@ def test_narrowing_rounds_to_even():
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
+SUBNORMAL = 2.0**-130
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_arithmetic_flushes_float32_subnormals_and_a_copy_keeps_them(dtype):
+    body = f"""
+    using T = {ELEMENTS[dtype]};
+    float subnormal = x[0], large = x[1], small = x[2];
+    simdgroup_float8x8 product(0), left(subnormal), right(large);
+    simdgroup_multiply_accumulate(product, left, right, product);
+    const float results[] = {{subnormal * large, small * small, fast::exp2(float(x[3])), product.thread_elements()[0],
+                             float(subnormal > 0), small * large, subnormal}};
+    if (i == 0) for (int nth = 0; nth < 7; ++nth) x[4 + nth] = T(results[nth]);
+    """
+    x = torch.tensor([SUBNORMAL, 2.0**100, 2.0**-65, -130, *[torch.nan] * 7], dtype=dtype)
+    assert run(body, x)[4:].tolist() == [0, 0, 0, 0, 0, 2.0**35, SUBNORMAL]
+
+
+def test_half_keeps_its_subnormals():
+    x = torch.tensor([2.0**-20, 0.5, 0, 0], dtype=torch.float16)
+    result = run("x[2] = x[0] * x[1]; x[3] = half(float(x[0]) * 3);", x, threads=(1, 1, 1))
+    assert result[2:].tolist() == [2.0**-21, 3 * 2.0**-20]
+
+
+def test_the_host_keeps_its_subnormals_after_a_dispatch_and_after_a_fault():
+    run("x[i] *= 2;", torch.ones(32))
+    assert (torch.tensor(SUBNORMAL) * 2).item() == 2 * SUBNORMAL
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        run("x[i] *= 2;", torch.ones(1))
+    assert (torch.tensor(SUBNORMAL) * 2).item() == 2 * SUBNORMAL
+
+
 def test_function_constants_belong_to_the_pipeline():
     declarations = """
     constant int divisor [[function_constant(260)]];

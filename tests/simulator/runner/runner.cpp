@@ -2,6 +2,8 @@
 // collective, and a SIMD-group runs alone until its next threadgroup barrier.
 #include "runner/runner.h"
 
+#include <pmmintrin.h>
+
 #include <algorithm>
 #include <span>
 #include <string>
@@ -218,6 +220,18 @@ void initialize_constants() {
   run_simdgroup({&thread, 1});
 }
 
+// As on an Apple GPU, float32 arithmetic reads and writes subnormals as zero. Loads, stores and conversions to and from
+// half and bfloat keep them. The setting is the thread's, and that thread is the host's again after the dispatch.
+class FlushSubnormals {
+ public:
+  FlushSubnormals() { _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
+  FlushSubnormals(const FlushSubnormals&) = delete;
+  ~FlushSubnormals() { _mm_setcsr(hosts_); }
+
+ private:
+  const unsigned hosts_ = _mm_getcsr();
+};
+
 }  // namespace
 
 Work simulator_work;
@@ -229,6 +243,7 @@ std::string whereabouts() {
 }
 
 void run(const Launch& launch) {
+  const FlushSubnormals flush;
   schedule.launch = &launch;
   schedule.machine.other_matrix_layout = launch.other_matrix_layout;
   schedule.machine.wait_for_simdgroup = [](const Site* site, bool orders) {
