@@ -1,5 +1,6 @@
 """The Makefile, tools/ and the macOS branch of the build, on a stand-in for a Mac."""
 
+import ast
 import re
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import pytest
 import torch
 from apple_link.fake_mac import FakeMac
 from apple_link.locations import CHECKOUT
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a Mac needs no stand-in")
 
@@ -42,6 +45,17 @@ def succeeds(result):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+def requirements_in(name):
+    text = (CHECKOUT / name).read_text()
+    if name == "pyproject.toml":  # Python 3.10 has no tomllib, and the list is also a Python literal
+        return map(Requirement, ast.literal_eval(re.search(r"(?ms)^dependencies = (.*?^\])", text)[1]))
+    return map(Requirement, filter(None, (line.partition("#")[0].strip() for line in text.splitlines())))
+
+
+def platform_of(system, release):
+    return {"sys_platform": system, "platform_release": release}
+
+
 def test_make_demo_gets_a_python_when_the_mac_has_only_3_9(mac):
     succeeds(mac.run("make", "demo"))
     assert mac.arguments("build/uv/bin/uv") == [["venv", "--seed", "--managed-python", "--python", "3.12", ".venv"]]
@@ -55,6 +69,25 @@ def test_make_demo_passes_over_an_intel_python(mac):
     succeeds(mac.run("make", "demo"))
     users = [name for name in ("python3", "python3.13", "python3.11") if ["-m", "venv", ".venv"] in mac.arguments(name)]
     assert users == ["python3.11"]
+
+
+@pytest.mark.parametrize("source", ["requirements/run.txt", "pyproject.toml"])
+@pytest.mark.parametrize(("release", "newest"), [("23.0.0", 14), ("23.6.0", 14), ("24.0.0", 16), ("25.2.0", 16)])
+def test_macos_14_gets_a_torch_that_has_an_mps_device_there(source, release, newest):
+    versions = SpecifierSet()
+    for requirement in requirements_in(source):
+        applies = not requirement.marker or requirement.marker.evaluate(platform_of("darwin", release))
+        if requirement.name == "torch" and applies:
+            versions &= requirement.specifier
+    assert [minor for minor in range(9, 17) if f"2.{minor}.1" in versions] == list(range(11, newest + 1))
+
+
+@pytest.mark.parametrize("source", ["requirements/run.txt", "pyproject.toml"])
+def test_no_marker_compares_a_release_as_a_version(source):
+    """An old pip raises on a Linux release such as this one, even if the rest of the marker is false."""
+    (marker,) = (found.marker for found in requirements_in(source) if "platform_release" in str(found.marker))
+    assert not marker.evaluate(platform_of("linux", "6.23.0-1-generic"))
+    assert re.findall(r"(\S+) platform_release", str(marker)) == ["in"]
 
 
 def test_make_test_runs_the_suite_once_without_the_simulator_or_werror(mac):
