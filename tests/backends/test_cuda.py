@@ -114,15 +114,15 @@ def test_a_gpu_that_nvrtc_does_not_know_gets_ptx(compile_for_cuda, kernel_cache,
 
 
 @pytest.fixture
-def warnings_printed(capfd):
-    """Gives what the extension has printed, which otherwise warns only once in a process."""
+def warned(capfd, recwarn):
+    """Gives the extension's warnings, which an older PyTorch prints. Otherwise each comes only once in a process."""
     before = torch.is_warn_always_enabled()
     torch.set_warn_always(True)
-    yield lambda: capfd.readouterr().err
+    yield lambda: capfd.readouterr().err + "".join(str(warning.message) for warning in recwarn)
     torch.set_warn_always(before)
 
 
-def test_a_short_write_leaves_nothing_in_the_cache_and_warns(compile_for_cuda, kernel_cache, warnings_printed):
+def test_a_short_write_leaves_nothing_in_the_cache_and_warns(compile_for_cuda, kernel_cache, warned):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1024, limits[1]))
     try:
@@ -130,10 +130,10 @@ def test_a_short_write_leaves_nothing_in_the_cache_and_warns(compile_for_cuda, k
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(kernel_cache.iterdir()) == []
-    assert re.search(r"cannot be kept in .* \(File too large\).* FM_ATTN_CACHE", warnings_printed())
+    assert re.search(r"cannot be kept in .* \(File too large\).* FM_ATTN_CACHE", warned())
 
 
-def test_writers_with_one_process_id_do_not_share_a_draft(compile_for_cuda, kernel_cache, warnings_printed):
+def test_writers_with_one_process_id_do_not_share_a_draft(compile_for_cuda, kernel_cache, warned):
     compile_for_cuda(probe_variant(), 90)
     (entry,) = kernel_cache.iterdir()
     whole, draft_of_another = entry.read_bytes(), entry.with_suffix(f".{os.getpid()}")
@@ -143,7 +143,7 @@ def test_writers_with_one_process_id_do_not_share_a_draft(compile_for_cuda, kern
         list(pool.map(compile_for_cuda, [probe_variant()] * 2, [90] * 2))
     found = {path: path.read_bytes() for path in kernel_cache.iterdir()}
     assert found == {entry: whole, draft_of_another: b"unfinished"}
-    assert "cannot be kept" not in warnings_printed()
+    assert "cannot be kept" not in warned()
 
 
 def test_one_cuda_graph_serves_every_step(cuda):
