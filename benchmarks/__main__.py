@@ -16,7 +16,7 @@ from torch_fm_attn._tuner.timing import best_device, device_name, is_simulated
 from . import profiles, work_counts
 from .eager import eager_calls
 from .groups import BFLOAT, groups
-from .limits import bandwidth, training_peak
+from .limits import bandwidth, has_peak, training_peak
 from .race import race
 from .results import Row
 
@@ -42,7 +42,7 @@ def sections(device: str, quick: bool) -> list[Section]:
     if device == "cuda" and not quick:
         chosen += [("Apple's profile on this GPU", profiles.apple_profile_on_nvidia)]
         chosen += [("Apple's profile: registers under ptxas", work_counts.compiled_registers)]
-    if device != "mps" and not quick:  # PyTorch keeps no peak there
+    if has_peak(device) and not quick:
         chosen += [("Peak memory of forward and backward", training_peak)]
     return chosen
 

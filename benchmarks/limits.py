@@ -32,15 +32,21 @@ def matrix_rate(device: str, dtype: torch.dtype) -> float:
     return 2 * size**3 / (1e6 * statistics.median(seconds(device, lambda: left @ right, 2) for _ in range(7)))
 
 
+def has_peak(device: str) -> bool:
+    return device != "mps" or torch.__version__ >= "2.13"  # which compares as a version
+
+
 def peak_bytes(device: str, run: Callable[[], object]) -> float:
-    """Beyond what was allocated before. PyTorch keeps no peak for mps."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+    """Beyond what was allocated before, or NaN where PyTorch keeps no peak."""
+    if not has_peak(device):
         run()
-        return torch.cuda.max_memory_allocated() - before
-    if device == "mps":
         return torch.nan
+    if device != "cpu":
+        torch.accelerator.synchronize()  # pending work holds on to freed memory
+        torch.accelerator.reset_peak_memory_stats()
+        before = torch.accelerator.memory_allocated()
+        run()
+        return torch.accelerator.max_memory_allocated() - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         run()
     changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

@@ -1,6 +1,7 @@
 """The ways in which stock PyTorch computes a workload."""
 
 import itertools
+import re
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -18,6 +19,9 @@ from .patterns import Pattern, Patterned
 DEFAULT = "SDPA"  # with grouped heads, and the back end that PyTorch picks
 FLEX = "Flex"
 DETERMINISTIC = "deterministic flash"
+
+# The allocators of mps and of the CPU raise a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile("MPS backend out of memory|Invalid buffer size|can't allocate memory")
 
 _CUDA_BACK_ENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -61,9 +65,9 @@ def _supports(attend: Attend, inputs: Inputs) -> bool:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # PyTorch explains each refusal at length
             attend(*inputs)
-    except torch.OutOfMemoryError:
-        raise  # dropping the peer would flatter us
-    except RuntimeError:
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
+            raise  # dropping the peer would flatter us
         return False
     return True
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 from support import ROOT, SIMULATED
 
-from benchmarks import patterns
+from benchmarks import patterns, peers
 from benchmarks.groups import DENSE, Group
+from benchmarks.limits import has_peak, peak_bytes
 from benchmarks.race import ACTIVATED, OURS, measure, race
 from benchmarks.results import Figure
 from benchmarks.storage import Paged, Ring
@@ -43,6 +44,37 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
     monkeypatch.setattr(Workload, "ours", lambda workload, device: lambda q, k, v: q)
     with pytest.raises(AssertionError, match="ours gives a wrong result"):
         next(race(Group("Decode", [Workload(HEADS, torch.float32, 48)]), "cpu", quick=False))
+
+
+def fail_with(message):
+    raise RuntimeError(message)
+
+
+OUT_OF_MEMORY = {
+    "cpu": lambda: torch.empty(1 << 60, dtype=torch.uint8),
+    "mps": lambda: fail_with("MPS backend out of memory (MPS allocated: 17.00 GiB, other allocations: 1.00 GiB"),
+    "mps, in one buffer": lambda: fail_with("Invalid buffer size: 64.00 GiB"),
+}
+
+
+@pytest.mark.parametrize("fail", OUT_OF_MEMORY.values(), ids=OUT_OF_MEMORY)
+def test_a_peer_that_runs_out_of_memory_is_not_dropped(monkeypatch, fail):
+    monkeypatch.setattr(peers, "plain_sdpa", lambda *inputs, mask: fail())
+    with pytest.raises(RuntimeError, match=r"memory|buffer size"):
+        measure(Workload(HEADS, torch.float32, 48), "cpu")
+
+
+def test_a_peer_that_refuses_is_dropped(monkeypatch):
+    monkeypatch.setattr(peers, "plain_sdpa", lambda *inputs, mask: fail_with("No available kernel"))
+    assert list(measure(Workload(HEADS, torch.float32, 48), "cpu")) == [OURS]
+
+
+def test_the_peak_is_that_of_the_call_alone(device):
+    if not has_peak(device):
+        pytest.skip("PyTorch keeps a peak for mps from 2.13 on")
+    torch.empty(4 << 20, dtype=torch.uint8, device=device)
+    held = torch.empty(1 << 19, dtype=torch.uint8, device=device)
+    assert peak_bytes(device, lambda: held.new_empty(1 << 19).numel()) == 1 << 19
 
 
 def test_a_missed_target_is_marked():

@@ -1,6 +1,7 @@
 #include "device/storage.h"
 
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <cstring>
@@ -10,7 +11,7 @@
 namespace simulator {
 namespace {
 
-std::atomic<size_t> allocated;
+std::atomic<size_t> allocated, peak;
 
 // Also serves a host storage when a CPU kernel grows it.
 struct PoisoningAllocator final : c10::Allocator {
@@ -34,7 +35,9 @@ c10::Storage new_host_storage(size_t bytes) {
 
 class HostMemory final : public Memory {
  public:
-  explicit HostMemory(c10::Storage host) : storage_(std::move(host)), size_(storage_.nbytes()) { allocated += size_; }
+  explicit HostMemory(c10::Storage host) : storage_(std::move(host)), size_(storage_.nbytes()) {
+    peak = std::max(peak.load(), allocated += size_);
+  }
   ~HostMemory() override { allocated -= size_; }
 
   std::byte* data() const override { return static_cast<std::byte*>(storage_.mutable_data()); }
@@ -55,7 +58,7 @@ c10::DataPtr buffer_over(const c10::Storage& host) {
   return {buffer, buffer, release_buffer, kMps};
 }
 
-struct MpsAllocator final : c10::Allocator {
+struct MpsAllocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t bytes) override { return buffer_over(new_host_storage(bytes)); }
 
   void copy_data(void* target, const void* source, size_t bytes) const override {
@@ -64,6 +67,20 @@ struct MpsAllocator final : c10::Allocator {
       std::memcpy(memory_of(target).data(), memory_of(source).data(), bytes);
     }
   }
+
+  // Behind torch.accelerator's statistics, as on a Mac from torch 2.13 on.
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    auto& bytes = stats.allocated_bytes[size_t(c10::CachingAllocator::StatType::AGGREGATE)];
+    bytes.current = allocated;
+    bytes.peak = peak;
+    return stats;
+  }
+  void resetPeakStats(c10::DeviceIndex) override { peak = allocated.load(); }
+  void resetAccumulatedStats(c10::DeviceIndex) override {}
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t) override { synchronize(); }
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
 };
 
 }  // namespace
