@@ -3,12 +3,11 @@
 import argparse
 import dataclasses
 import json
-import os
 import sys
 
 import torch
 
-from ._extension.profile import DEVICES, path_for, save
+from ._extension.profile import DEVICES, path_for, rehearse_saving, save
 from ._selftest.check import check
 from ._tuner.timing import best_device, refuse_to_time_the_simulator
 from ._tuner.tune import report, tune
@@ -22,9 +21,11 @@ def _check(options: argparse.Namespace) -> None:
 
 def _tune(options: argparse.Namespace) -> None:
     refuse_to_time_the_simulator(options.device)
-    folder = path_for(options.device).parent
-    if not os.access(next(filter(os.path.exists, (folder, *folder.parents))), os.W_OK):
-        sys.exit(f"a profile cannot be saved in {folder}: set FM_ATTN_PROFILES to a folder that you can write to")
+    try:
+        rehearse_saving(options.device)
+    except OSError as error:
+        remedy = "set FM_ATTN_PROFILES to a folder that you can write to"
+        sys.exit(f"a profile cannot be saved as {path_for(options.device)} ({error.strerror}): {remedy}")
     profile, gains = tune(options.device)
     print(report(profile, gains))
     print(f"\nSaved as {save(options.device, profile)}. Delete that file to return to the defaults.")

@@ -233,6 +233,7 @@ def test_the_log_shows_each_distinct_decision_once(monkeypatch, capsys, by_varia
         ("Apple M10", "27.0.1", "3.0.0", True),
         ("Apple M4 Max", "26.2", "2.16.0", False),
         ("Apple M5", "26.1", "2.16.0", False),
+        ("Apple M5", "26.2", "2.14.0", True),
         ("Apple M5", "26.2", "2.13.0", False),
         ("Apple Paravirtual device", "26.2", "2.16.0", False),
     ],
@@ -243,7 +244,7 @@ def test_where_stock_reaches_the_matrix_units(chip, macos, version, expected):
 
 @pytest.mark.mps
 @pytest.mark.skipif(not SIMULATED, reason="needs the simulator: use tests/simulate")
-def test_an_m5_leaves_only_plain_16_bit_prefill_to_stock(monkeypatch):
+def test_an_m5_leaves_only_16_bit_prefill_to_stock(monkeypatch):
     monkeypatch.setattr(_fallback, "_stock_has_matrix_units", lambda: True)
     q, mask = uniform(1, 1, 9, 64, dtype=torch.float16).to("mps"), torch.ones(9, 9, dtype=torch.bool).to("mps")
 
@@ -251,7 +252,7 @@ def test_an_m5_leaves_only_plain_16_bit_prefill_to_stock(monkeypatch):
         with fa.activate(strict=strict):
             return routed(lambda: F.scaled_dot_product_attention(*arguments))[1]
 
-    assert not is_ours(q, q, q)
-    assert is_ours(q, q, q, strict=True) and is_ours(q, q, q, mask) and is_ours(q[:, :, :1], q, q)
+    assert not is_ours(q, q, q) and not is_ours(q, q, q, mask)
+    assert is_ours(q, q, q, strict=True) and is_ours(q[:, :, :1], q, q)
     assert is_ours(*[q.float()] * 3) and is_ours(q, q, q, None, 0.5)
     assert _fallback.why_slower(q.clone().requires_grad_(), q, q, None, 0.0) is None

@@ -128,16 +128,93 @@ def test_another_gpus_file_gives_one_warning_and_the_defaults(own_gpu, capfd):
     assert _profile.in_use(torch.device(own_gpu)) is None
 
 
-@pytest.mark.mps
-@pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no mps device")
-def test_a_mac_hands_over_only_calls_like_those_that_were_measured():
-    def goes_to_stock(tokens, keys, dim):
-        q, k = (torch.empty(1, 1, length, dim, dtype=torch.float16, device="mps") for length in (tokens, keys))
-        return _fallback.why_slower(q, k, k, None, 0.0) is not None
+@pytest.fixture(params=[pytest.param("mps", marks=pytest.mark.mps)])
+def goes_to_stock(request, monkeypatch):
+    """Asks about a call, as on a Mac with the given chip and release of PyTorch."""
+    if not torch.backends.mps.is_available():
+        pytest.skip("no mps device")
 
+    def ask(chip, release, tokens=20, keys=20, dims=(64, 64), mask=None, trains=None, batches=(1, 1)):
+        monkeypatch.setattr(torch, "__version__", release)
+        has_units = _fallback.uses_matrix_units(f"Apple {chip}", "26.2", release)
+        monkeypatch.setattr(_fallback, "_stock_has_matrix_units", lambda: has_units)
+        shapes = {"q": (batches[0], 1, tokens, dims[0]), "k": (batches[1], 1, keys, dims[0])}
+        shapes |= {"v": (batches[1], 1, keys, dims[1]), "mask": (1, keys)}
+        dtypes = dict.fromkeys("qkv", torch.float16) | {"mask": mask}
+        tensors = [
+            dtype and torch.empty(shapes[name], dtype=dtype, device="mps", requires_grad=name == trains)
+            for name, dtype in dtypes.items()
+        ]
+        return _fallback.why_slower(*tensors, 0.0) is not None
+
+    return ask
+
+
+@pytest.mark.parametrize(
+    ("call", "first_release"),
+    [
+        ({}, 14),
+        ({"tokens": 9}, 14),
+        ({"tokens": 8}, None),
+        ({"mask": torch.bool}, 14),
+        ({"mask": torch.float16}, 14),
+        ({"mask": torch.float32}, 16),
+        ({"dims": (96, 96)}, 14),
+        ({"dims": (256, 256)}, 14),
+        ({"dims": (40, 40)}, 16),
+        ({"dims": (512, 512)}, 16),
+        ({"dims": (192, 128)}, 16),
+        ({"dims": (192, 192)}, None),
+        ({"dims": (64, 129)}, None),
+        ({"trains": "k"}, None),
+        ({"mask": torch.float16, "trains": "mask"}, None),
+        ({"batches": (2, 1)}, None),
+    ],
+    ids=str,
+)
+def test_an_m5_hands_over_what_stock_runs_on_its_matrix_units(goes_to_stock, call, first_release):
+    releases = [minor for minor in range(11, 18) if goes_to_stock("M5", f"2.{minor}.0", **call)]
+    assert releases == list(range(first_release or 18, 18))
+    assert not goes_to_stock("M4 Max", "2.16.0", **call)
+
+
+@pytest.mark.parametrize(
+    ("chip", "release", "call", "expected"),
+    [
+        ("M1", "2.12.0", {}, True),
+        ("M1", "2.12.0", {"tokens": 2048, "keys": 2049}, False),
+        ("M1", "2.13.0", {"tokens": 8192, "keys": 8192}, True),
+        ("M1", "2.16.0", {"tokens": 19}, False),
+        ("M1", "2.16.0", {"dims": (40, 40)}, False),
+        ("M1", "2.16.0", {"mask": torch.bool}, False),
+        ("M5", "2.14.0", {"tokens": 8192, "keys": 8192, "mask": torch.bool}, True),
+        ("M5", "2.14.0", {"dims": (40, 40)}, False),
+        ("M5", "2.16.0", {"dims": (36, 36)}, True),
+        ("M5", "2.16.0", {"dims": (512, 512)}, True),
+        ("M5", "2.16.0", {"tokens": 19}, False),
+        ("M5", "2.16.0", {"tokens": 19, "mask": torch.bool}, False),
+    ],
+    ids=str,
+)
+def test_a_tuned_mac_hands_over_what_stock_won_unless_it_would_hold_the_scores(
+    goes_to_stock, chip, release, call, expected
+):
     load("mps", FORMAT_1 % _profile.identity("mps"))
-    calls = (20, 20, 64), (19, 20, 64), (20, 20, 32), (2048, 2049, 64)
-    assert [goes_to_stock(*call) for call in calls] == [True, False, False, False]
+    assert goes_to_stock(chip, release, **call) == expected
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"float16"', '"fp16"', "dtype is 'fp16', but it must be one of float32, float16, bfloat16"),
+        ('"float16"', '"float64"', "dtype is 'float64'"),
+        ('64, "trains"', '0, "trains"', "head_size is 0"),
+        ('"from_tokens": 20', '"from_tokens": -1', "from_tokens is -1"),
+    ],
+)
+def test_a_measurement_that_makes_no_sense_gives_one_warning(old, new, cause):
+    _, (message,) = load("cpu", FORMAT_1.replace(old, new) % _profile.identity("cpu"))
+    assert cause in message
 
 
 @pytest.mark.parametrize("text", ["", "[]", "null", "\x00", FORMAT_1 % "another CPU"], ids=range(5))

@@ -139,3 +139,47 @@ def test_the_command_finds_where_stock_wins_and_saves_that(monkeypatch, capsys):
     saved = json.loads(_profile.path_for("cpu").read_text())
     assert saved["format"] == 1
     assert [win["from_tokens"] for win in saved["stock_wins"]] == [None, None, 128, 128, None, None]
+
+
+def test_stock_wins_nothing_where_it_runs_out_of_memory(monkeypatch):
+    def out_of_memory(*inputs):
+        raise RuntimeError("MPS backend out of memory")
+
+    monkeypatch.setattr(_tune, "plain_sdpa", out_of_memory)
+    monkeypatch.setattr(_tune, "_SHAPES", ((2, 1, 64),))
+    assert [win.from_tokens for win in _tune.tune("cpu")[0].stock_wins] == [None] * 6
+
+
+@pytest.mark.parametrize(
+    ("folder", "cause"),
+    [
+        ("file", "Not a directory"),
+        ("file/below", "Not a directory"),
+        ("dangling", "No such file"),
+        ("taken", "Is a directory"),
+        ("n" * 300, "File name too long"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_the_command_refuses_at_once_where_it_could_not_save(tmp_path, monkeypatch, folder, cause):
+    (tmp_path / "file").touch()
+    (tmp_path / "dangling").symlink_to("absent")
+    (tmp_path / "taken" / "profile-cpu.json").mkdir(parents=True)
+    monkeypatch.setenv("FM_ATTN_PROFILES", str(tmp_path / folder))
+    monkeypatch.setattr(command_line, "tune", lambda device: pytest.fail("it began to tune"))
+    monkeypatch.setattr(sys, "argv", ["torch_fm_attn", "tune", "--device", "cpu"])
+    with pytest.raises(SystemExit, match=rf"cannot be saved as .*profile-cpu.json \({cause}.*set FM_ATTN_PROFILES"):
+        command_line.main()
+
+
+def test_an_interrupted_command_leaves_the_saved_profile_alone(tmp_path, monkeypatch):
+    def interrupted(device):
+        raise KeyboardInterrupt
+
+    path = _profile.path_for("cpu")
+    path.write_text("the old one")
+    monkeypatch.setattr(command_line, "tune", interrupted)
+    monkeypatch.setattr(sys, "argv", ["torch_fm_attn", "tune", "--device", "cpu"])
+    with pytest.raises(KeyboardInterrupt):
+        command_line.main()
+    assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "the old one")

@@ -1,6 +1,7 @@
 """Tuned profiles: their file format, and putting them to use. docs/tuning.md describes both."""
 
 import dataclasses
+import errno
 import functools
 import json
 import operator
@@ -8,6 +9,8 @@ import os
 import platform
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +18,11 @@ from typing import Any
 import torch
 
 from .build import cache_directory
+from .limits import DTYPES
 
 FORMAT_VERSION = 1
 DEVICES = ("mps", "cuda", "cpu")
+DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in DTYPES}
 
 _internal = torch.ops.fm_attn_internal
 
@@ -28,7 +33,7 @@ Rule = dict[str, Any]
 
 @dataclass(frozen=True)
 class StockWin:
-    """Stock SDPA is faster for calls of this kind that have no mask, no dropout and at least `from_tokens` queries."""
+    """Stock SDPA was faster for causal calls of this kind with at least `from_tokens` queries."""
 
     dtype: str
     head_size: int  # and those below it, down to the next measured one
@@ -88,15 +93,29 @@ def in_use(device: torch.device) -> Profile | None:
     return profile if profile and profile.hardware == identity(str(device)) else None
 
 
-def save(device: str, profile: Profile) -> Path:
-    """A reader sees the old file or the new one, never a part."""
-    path = path_for(device)
-    path.parent.mkdir(parents=True, exist_ok=True)
+@contextmanager
+def _drafted(path: Path, profile: Profile) -> Iterator[Path]:
+    with suppress(FileExistsError):  # if it is no folder, the next line says so more clearly
+        path.parent.mkdir(parents=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder) / path.name
         draft.write_text(json.dumps({"format": FORMAT_VERSION, **dataclasses.asdict(profile)}, indent=1) + "\n")
-        draft.replace(path)
-    return path
+        yield draft
+
+
+def save(device: str, profile: Profile) -> Path:
+    """A reader sees the old file or the new one, never a part."""
+    path = path_for(device)
+    with _drafted(path, profile) as draft:
+        return draft.replace(path)
+
+
+def rehearse_saving(device: str) -> None:
+    """Raises the OSError that `save` would, but leaves any saved profile as it is."""
+    path = path_for(device)
+    with _drafted(path, built_in(device)):
+        if path.is_dir():
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
 
 
 def _number(name: str, value: object) -> float:
@@ -110,6 +129,11 @@ def _stock_win(given: Any) -> StockWin:
     for field in dataclasses.fields(win):
         if not isinstance(value := getattr(win, field.name), field.type):  # type: ignore[arg-type]
             raise ValueError(f"{field.name} is {value!r}")
+    if win.dtype not in DTYPE_NAMES.values():
+        raise ValueError(f"dtype is {win.dtype!r}, but it must be one of {', '.join(DTYPE_NAMES.values())}")
+    for name, size in ("head_size", win.head_size), ("from_tokens", win.from_tokens):
+        if size is not None and size < 1:
+            raise ValueError(f"{name} is {size}, but it must be at least 1")
     return win
 
 

@@ -11,14 +11,14 @@ from torch import Tensor
 from .._compat.pytorch import is_in_forward_mode, is_transformed
 from .._dispatch.arguments import needs_gradient
 from .._extension.limits import DTYPES, MAX_GRADIENT_HEAD_SIZE, MAX_HEAD_SIZE, MAX_TOKENS
-from .._extension.profile import StockWin, in_use
+from .._extension.profile import DTYPE_NAMES, StockWin, in_use
 
 # The prompt lengths at which `tune` races stock, longest first.
 RACED_TOKENS = {"cuda": (4096, 1024, 512, 128), "mps": (2048, 512, 128), "cpu": (512, 128)}
 
 _OWN_TENSOR_TYPES = {"Tensor", "Parameter", "FakeTensor", "FunctionalTensor"}  # the last two are the compiler's
 _STOCK_DECODE_TOKENS = 8  # up to this many, stock's Metal kernels use no matrices
-_STOCK_MATRIX_HEAD_SIZES = (64, 96, 128, 256)
+_STOCK_MATRIX_HEAD_SIZES = (64, 96, 128, 256)  # before torch 2.16
 
 # As the tuner found them on an H100, where stock's cuDNN back end has instructions that portable tiles do not.
 _STOCK_WINS_ON_NVIDIA = (
@@ -55,31 +55,49 @@ def why_unsupported(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str
 
 
 def why_slower(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float) -> str | None:
-    """Only for plain calls: with a mask or dropout, stock's fastest kernels do not apply or do not skip."""
-    if mask is not None or dropout_p != 0 or torch.compiler.is_exporting():
+    """Measurements decide where there are any. Otherwise stock gets what it runs on an M5's matrix units."""
+    if dropout_p != 0 or torch.compiler.is_exporting() or min(q.dim(), k.dim(), v.dim()) < 2:
         return None
-    if min(q.dim(), k.dim(), v.dim()) < 2 or q.shape[-1] != v.shape[-1]:
+    # Stock's Metal kernels need an axis of heads, and do not broadcast a batch.
+    if q.is_mps and not (q.dim() == k.dim() == v.dim() > 2 and q.shape[:-3] == k.shape[:-3] == v.shape[:-3]):
         return None
+    on_matrix_units = q.is_mps and _stock_takes_to_matrix_units(q, k, v, mask)
+    # Elsewhere, stock's fastest kernels do not take a mask or do not skip what it hides.
+    if not on_matrix_units and (mask is not None or q.shape[-1] != v.shape[-1]):
+        return None
+
     tokens, dim = q.shape[-2:]
-    trains = needs_gradient(q, k, v)
-    if (profile := in_use(q.device)) or q.is_cuda:
-        kind = str(q.dtype).removeprefix("torch."), trains
-        wins = profile.stock_wins if profile else _STOCK_WINS_ON_NVIDIA
-        alike = [win for win in wins if (win.dtype, win.trains) == kind and dim <= win.head_size]
-        win = min(alike, key=lambda win: win.head_size, default=None)
-        if not (win and win.from_tokens and tokens >= win.from_tokens and dim % 8 == 0):  # as stock's fast kernels need
-            return None
-        # Where stock may hold every score in memory, it gets only calls like those that were measured.
-        may_hold_scores = q.is_mps or (q.is_cuda and q.dtype == torch.float32)
-        if may_hold_scores and (dim != win.head_size or tokens * k.shape[-2] > RACED_TOKENS[q.device.type][0] ** 2):
-            return None
-        return "the device's profile says that it is faster"
-    # Only Metal 4's tensor operations reach an M5's matrix units, at about four times our tiles' rate. Training stays
-    # here, where its memory is linear in the length.
-    has_matrix_units = q.is_mps and q.dtype != torch.float32 and _stock_has_matrix_units()
-    if has_matrix_units and not trains and tokens > _STOCK_DECODE_TOKENS and dim in _STOCK_MATRIX_HEAD_SIZES:
-        return "stock runs plain 16-bit prefill on this GPU's matrix units"
-    return None
+    kind = DTYPE_NAMES.get(q.dtype), needs_gradient(q, k, v)
+    profile = in_use(q.device)
+    wins = profile.stock_wins if profile else _STOCK_WINS_ON_NVIDIA if q.is_cuda else ()
+    alike = [win for win in wins if (win.dtype, win.trains) == kind and dim <= win.head_size]
+    if not alike:
+        return "stock runs 16-bit prefill on this GPU's matrix units" if on_matrix_units else None
+    win = min(alike, key=lambda win: win.head_size)
+    is_faster = win.from_tokens and tokens >= win.from_tokens and (on_matrix_units or _is_as_measured(q, k, win))
+    return "the device's profile says that it is faster" if is_faster else None
+
+
+def _is_as_measured(q: Tensor, k: Tensor, win: StockWin) -> bool:
+    """Whether stock runs the call as it ran the race, and not by building more scores than it did there."""
+    tokens, dim = q.shape[-2:]
+    if not (q.is_mps or (q.is_cuda and q.dtype == torch.float32)):
+        return dim % 8 == 0  # as its fused kernels need
+    is_fused = q.is_mps and not win.trains and _numbers(torch.__version__) >= (2, 13)  # at each raced head size
+    return dim == win.head_size and (is_fused or tokens * k.shape[-2] <= RACED_TOKENS[q.device.type][0] ** 2)
+
+
+def _stock_takes_to_matrix_units(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    """Only Metal 4's tensor operations reach them, at about four times our tiles' rate. They have no backward."""
+    if q.dtype == torch.float32 or not _stock_has_matrix_units():
+        return False
+    if needs_gradient(q, k, v, mask) or q.shape[-2] <= _STOCK_DECODE_TOKENS:
+        return False
+    dim, value_dim = q.shape[-1], v.shape[-1]
+    if _numbers(torch.__version__) >= (2, 16):
+        return not (value_dim > 128 and max(dim, value_dim) <= 192)
+    takes_mask = mask is None or mask.dtype in (torch.bool, q.dtype)
+    return takes_mask and dim == value_dim and dim in _STOCK_MATRIX_HEAD_SIZES
 
 
 @functools.cache
@@ -94,9 +112,9 @@ def _stock_has_matrix_units() -> bool:
 
 def uses_matrix_units(chip: str, macos: str, torch_version: str) -> bool:
     """Whether stock SDPA does."""
+    is_m5_or_later = chip.startswith("Apple M") and _numbers(chip) >= (5,)
+    return is_m5_or_later and _numbers(macos) >= (26, 2) and _numbers(torch_version) >= (2, 14)
 
-    def numbers(text: str) -> tuple[int, ...]:
-        return tuple(map(int, re.findall(r"\d+", text)))
 
-    is_m5_or_later = chip.startswith("Apple M") and numbers(chip) >= (5,)
-    return is_m5_or_later and numbers(macos) >= (26, 2) and numbers(torch_version) >= (2, 16)
+def _numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)))

@@ -7,13 +7,13 @@ from functools import partial
 
 import torch
 
-from .._extension.profile import Profile, StockWin, built_in, use
+from .._extension.profile import DTYPE_NAMES, Profile, StockWin, built_in, use
 from .._extension.tuning import tuned
 from .._functional.explain import Plan
 from .._sdpa.fallback import RACED_TOKENS
 from .progress import show_progress
 from .search import Search
-from .timing import microseconds
+from .timing import microseconds, seconds
 from .workload import Workload, plain_sdpa, with_backward
 
 _SHAPES = ((64, 8, 64), (32, 8, 128), (16, 2, 256))
@@ -111,7 +111,7 @@ def _stock_wins_from(device: str, dtype: torch.dtype, heads: tuple[int, int, int
         input_sets = workload.input_sets(device)[: 1 if device == "cpu" else 16]
         sides = {"ours": workload.ours(device), "stock": with_backward(plain_sdpa) if trains else plain_sdpa}
         try:
-            sides["stock"](*input_sets[0])
+            seconds(device, partial(sides["stock"], *input_sets[0]), 1)  # a Mac may report a failure only at the wait
         except RuntimeError:  # as when it builds every score and runs out of memory
             break
         calls = {name: [partial(attend, *rows) for rows in input_sets] for name, attend in sides.items()}
@@ -119,7 +119,7 @@ def _stock_wins_from(device: str, dtype: torch.dtype, heads: tuple[int, int, int
         if times["stock"] * _STOCK_MARGIN > times["ours"]:
             break
         shortest = tokens
-    return StockWin(str(dtype).removeprefix("torch."), heads[2], trains, shortest)
+    return StockWin(DTYPE_NAMES[dtype], heads[2], trains, shortest)
 
 
 @torch.no_grad()
