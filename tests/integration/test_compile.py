@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from support import SIMULATED, assert_accurate, make_inputs
+from support import assert_accurate, make_inputs
 from support.caches import as_stored
 
 import torch_fm_attn as fa
@@ -83,8 +83,6 @@ def through_a_file(module, example, dynamic_shapes):
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_one_graph_serves_every_size(device, name, backend):
-    if backend == "inductor" and device == "mps" and SIMULATED:
-        pytest.skip("the simulator does not serve Inductor's own Metal")
     compiled = torch.compile(FUNCTIONS[name], backend=backend, fullgraph=True, dynamic=True)
     first, *others = inputs_of_each_size(device)
     assert_same(compiled(*first), FUNCTIONS[name](*first))

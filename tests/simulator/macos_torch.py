@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from . import stand_in
+from . import shaders, stand_in
 
 _library = torch.library.Library("aten", "IMPL")  # its kernels stay registered while it lives
 
@@ -13,6 +13,7 @@ def add_to_torch() -> None:
     torch._C._has_mps = True
     torch._C._mps_get_name = lambda: stand_in.library().simulator_gpu_name().decode()
     torch._C._mps_get_core_count = lambda: stand_in.library().simulator_gpu_cores()
+    torch.mps.compile_shader = shaders.ShaderLibrary
     stock = torch.library.get_kernel("aten::scaled_dot_product_attention", "CPU")
 
     def attention(keyset, query, *arguments, **options):

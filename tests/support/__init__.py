@@ -118,5 +118,5 @@ def kernels(q, k, v, **options):
 
 
 def backend_for(device):
-    """Inductor would emit Metal of its own for the ops around ours, which the simulator does not serve."""
-    return "aot_eager" if device == "mps" and SIMULATED else "inductor"
+    """In the simulator, each kernel that Inductor writes takes a second to compile, so `make test` does without."""
+    return "aot_eager" if device == "mps" and SIMULATED and not os.environ.get("FM_ATTN_TEST_INDUCTOR") else "inductor"
