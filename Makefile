@@ -1,11 +1,14 @@
 # Keep to what macOS ships: make 3.81 and a POSIX shell.
-.PHONY: demo test test-simulated test-native test-long lint format benchmarks apple-link simulator
+.PHONY: demo test test-simulated test-native test-long test-newest-torch lint format benchmarks apple-link simulator
 
 BIN := .venv/bin
-PYTHON_RUN := PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$(CURDIR)"
+NEWEST := build/newest-torch
+in-environment = PATH="$(CURDIR)/$(1)/bin:$$PATH" PYTHONPATH="$(CURDIR)"
+PYTHON_RUN := $(call in-environment,.venv)
 # Stealing keeps the workers far apart in the suite, so that they seldom wait for the same kernel to compile.
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal
-PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
+PIP_OPTIONS := --quiet --disable-pip-version-check
+PIP_INSTALL := $(BIN)/pip install $(PIP_OPTIONS)
 APPLE_PACKAGES := $(patsubst requirements/apple-link-%.txt,build/apple-link/packages/%/fetched,\
   $(wildcard requirements/apple-link-*.txt))
 NATIVE_SOURCES := find mps_ops tests \( -name '*.h' -o -name '*.cpp' -o -name '*.mm' -o -name '*.metal' \)
@@ -23,44 +26,59 @@ benchmarks: .venv/run-installed
 	$(PYTHON_RUN) python -m benchmarks
 
 # Idle threads would otherwise spin on the cores that the other test processes need.
-test test-long: export OMP_WAIT_POLICY := PASSIVE
+test test-long test-newest-torch: export OMP_WAIT_POLICY := PASSIVE
 
-# A Mac runs the mps cases on its GPU, and x86-64 Linux in the simulator.
 # Warnings are errors only on Linux: one from a compiler that we could not try must not stop a Mac's tests.
 ifeq ($(shell uname -s),Linux)
 test: export FM_ATTN_WERROR := 1
 # Inductor would spend ten seconds on finding out which vector instructions the compiler knows.
 test: export TORCHINDUCTOR_VEC_ISA_OK := 1
 endif
+
+# The two suites each take an environment and a marker. A Mac runs the mps cases on its GPU, and has no simulated suite.
+native-suite = $(call in-environment,$(1)) python $(PYTEST) -m "$(if $(simulated-suite),not mps and )$(2)"
 ifeq ($(shell uname -sm),Linux x86_64)
-define run-tests
-$(PYTHON_RUN) python $(PYTEST) -m "not mps and $(1)"
-$(PYTHON_RUN) tests/simulate $(PYTEST) -m "mps and $(1)"
-endef
+simulated-suite = $(call in-environment,$(1)) tests/simulate $(PYTEST) -m "mps and $(2)"
+
 # Side by side, since each of these alone leaves cores idle.
 test: .venv/test-installed
 	$(MAKE) --no-print-directory --output-sync=target -j 3 lint test-simulated test-native
 
 test-simulated: simulator
-	$(PYTHON_RUN) tests/simulate $(PYTEST) -m "mps and not long"
+	$(call simulated-suite,.venv,not long)
 
 test-native: apple-link
-	$(PYTHON_RUN) python $(PYTEST) -m "not mps and not long"
+	$(call native-suite,.venv,not long)
 else
-run-tests = $(PYTHON_RUN) python $(PYTEST) -m "$(1)"
 test: lint
-	$(call run-tests,not long)
+	$(call native-suite,.venv,not long)
 endif
 
 # What would make `make test` too slow on two cores.
 test-long: .venv/test-installed
-	$(call run-tests,long)
+	$(call native-suite,.venv,long)
+	$(call simulated-suite,.venv,long)
 	$(PYTHON_RUN) python tests/draws.py --device cpu --draws 5000 --processes 2
 	$(PYTHON_RUN) python tests/draws.py --device cpu --draws 2000 --processes 2 --gradients
 	$(PYTHON_RUN) python tests/architectures.py
 ifeq ($(shell uname -s),Linux)
 	$(MAKE) --no-print-directory apple-link THOROUGH=1
+	$(MAKE) --no-print-directory test-newest-torch
+
+test-long: $(NEWEST)/installed
+test-long: export FM_ATTN_OTHER_PYTHON ?= $(CURDIR)/$(NEWEST)/bin/python
 endif
+
+# The quick suites on the release of PyTorch that a Mac gets by default, with Inductor on the simulated device too.
+test-newest-torch: export FM_ATTN_TEST_INDUCTOR := 1
+test-newest-torch: $(NEWEST)/installed
+	$(call native-suite,$(NEWEST),not long)
+	$(call simulated-suite,$(NEWEST),not long)
+
+$(NEWEST)/installed: requirements/newest-torch.txt requirements/suite.txt | .venv/test-installed
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/pip install $(PIP_OPTIONS) -r $<
+	touch $@
 
 # Builds the simulated device, and the extension with its Metal back end.
 simulator: .venv/test-installed
@@ -99,7 +117,7 @@ format: .venv/test-installed
 	$(PIP_INSTALL) -r $<
 	touch $@
 
-.venv/test-installed: requirements/test.txt tools/system-packages .venv/run-installed
+.venv/test-installed: requirements/test.txt requirements/suite.txt tools/system-packages .venv/run-installed
 	tools/system-packages test
 	$(PIP_INSTALL) -r $<
 	touch $@

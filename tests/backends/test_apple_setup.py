@@ -1,6 +1,7 @@
 """The Makefile, tools/ and the macOS branch of the build, on a stand-in for a Mac."""
 
 import ast
+import os
 import re
 import subprocess
 import sys
@@ -96,6 +97,16 @@ def test_make_test_runs_the_suite_once_without_the_simulator_or_werror(mac):
     assert suite["arguments"][:2] == ["-m", "pytest"] and suite["arguments"][-2:] == ["-m", "not long"]
     assert suite["werror"] is None
     assert mac.calls(".venv/bin/clang-format")
+
+
+def test_only_the_long_tests_on_linux_need_the_newest_torch(mac):
+    def dry_run(target, path=os.environ["PATH"]):
+        result = subprocess.run(["make", "-n", target], cwd=mac.checkout, env={"PATH": path}, capture_output=True)
+        succeeds(result)
+        return result.stdout.decode()
+
+    assert "newest-torch" not in dry_run("test") + dry_run("test-long", str(mac.programs))
+    assert re.search(r'newest-torch/bin:.* python -m pytest .* -m ".*not long"', dry_run("test-long"))
 
 
 @pytest.mark.parametrize(

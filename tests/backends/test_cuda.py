@@ -66,8 +66,12 @@ def test_attention_variants_compile_without_spills(
     assert {spilled_bytes(compile_for_cuda(launch.variant, architecture)) for launch in launches} == {0}
 
 
+SPILLS_UNDER_13_2 = pytest.mark.xfail(torch.version.cuda == "13.2", reason="NVRTC 13.2 spills 16 bytes", strict=True)
+
+
 @pytest.mark.parametrize(
-    ("profile", "dtype", "dim"), [("nvidia", torch.float16, 64), long_case("apple", torch.bfloat16, 128)]
+    ("profile", "dtype", "dim"),
+    [pytest.param("nvidia", torch.float16, 64, marks=SPILLS_UNDER_13_2), long_case("apple", torch.bfloat16, 128)],
 )
 def test_backward_variants_compile_without_spills(compile_for_cuda, profile, dtype, dim):
     q, k = meta(1, 32, 4096, dim, dtype=dtype), meta(1, 8, 4096, dim, dtype=dtype)
