@@ -134,7 +134,7 @@ def goes_to_stock(request, monkeypatch):
     if not torch.backends.mps.is_available():
         pytest.skip("no mps device")
 
-    def ask(chip, release, tokens=20, keys=20, dims=(64, 64), mask=None, trains=None, batches=(1, 1)):
+    def ask(chip, release, tokens=20, keys=20, dims=(64, 64), mask=None, trains=None, batches=(1, 1), causal=False):
         monkeypatch.setattr(torch, "__version__", release)
         has_units = _fallback.uses_matrix_units(f"Apple {chip}", "26.2", release)
         monkeypatch.setattr(_fallback, "_stock_has_matrix_units", lambda: has_units)
@@ -145,7 +145,7 @@ def goes_to_stock(request, monkeypatch):
             dtype and torch.empty(shapes[name], dtype=dtype, device="mps", requires_grad=name == trains)
             for name, dtype in dtypes.items()
         ]
-        return _fallback.why_slower(*tensors, 0.0) is not None
+        return _fallback.why_slower(*tensors, 0.0, causal) is not None
 
     return ask
 
@@ -159,6 +159,8 @@ def goes_to_stock(request, monkeypatch):
         ({"mask": torch.bool}, 14),
         ({"mask": torch.float16}, 14),
         ({"mask": torch.float32}, 16),
+        ({"causal": True}, 14),
+        ({"causal": True, "mask": torch.bool}, None),
         ({"dims": (96, 96)}, 14),
         ({"dims": (256, 256)}, 14),
         ({"dims": (40, 40)}, 16),

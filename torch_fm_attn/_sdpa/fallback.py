@@ -54,9 +54,13 @@ def why_unsupported(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str
     return None
 
 
-def why_slower(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float) -> str | None:
+def why_slower(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool = False
+) -> str | None:
     """Measurements decide where there are any. Otherwise stock gets what it runs on an M5's matrix units."""
     if dropout_p != 0 or torch.compiler.is_exporting() or min(q.dim(), k.dim(), v.dim()) < 2:
+        return None
+    if is_causal and mask is not None:  # a Mac's stock refuses the pair
         return None
     # Stock's Metal kernels need an axis of heads, and do not broadcast a batch.
     if q.is_mps and not (q.dim() == k.dim() == v.dim() > 2 and q.shape[:-3] == k.shape[:-3] == v.shape[:-3]):
