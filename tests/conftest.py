@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from torch_fm_attn import attention
+from torch_fm_attn._extension import first_use
 from torch_fm_attn._extension import profile as _profile
 from torch_fm_attn._extension.tuning import tuned
 
@@ -17,6 +18,10 @@ pytest.register_assert_rewrite("support")
 os.environ["FM_ATTN_PROFILES"] = os.devnull
 for _device in _profile.DEVICES:
     _profile.use(_device, None)
+
+# Stepping down would hide a faulty kernel, and trials would show in tests that count waits.
+os.environ.setdefault("FM_ATTN_CHECK_KERNELS", "0")
+first_use.follow_environment()
 
 # "cuda-apple" is Apple's profile and lowering on an NVIDIA GPU.
 GPUS = [pytest.param(name, marks=getattr(pytest.mark, name.split("-")[0])) for name in ("mps", "cuda", "cuda-apple")]

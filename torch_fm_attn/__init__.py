@@ -2,6 +2,7 @@
 
 from . import _old_pickles, flash_attn, ops, reference
 from ._dispatch.kv_view import KVView
+from ._extension import first_use as _first_use
 from ._extension import profile as _profile
 from ._functional.append import append_kv
 from ._functional.attention import attention, varlen_attention
@@ -30,4 +31,5 @@ __all__ = [
 ]
 
 _profile.load_saved()
+_first_use.follow_environment()
 _old_pickles.answer_for_old_modules({name: globals()[name] for name in __all__})

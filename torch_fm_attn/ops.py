@@ -4,13 +4,10 @@ Caches are [Hkv, max_seq, D]. `scale` defaults to 1 / sqrt(D). A position or len
 the caches' device, which is never read back from a GPU. Given `out=`, a function allocates nothing.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ._dispatch.arguments import int_or_tensor, integer_in, optional_number, require_rank, require_tensors
-from ._dispatch.inference_only import depending_on, detached
 from ._extension.limits import MAX_TOKENS, SPLIT_ALIGNMENT
 
 __all__ = ["decode_plan", "decode_scratch_floats", "flash_decode", "flash_decode_reduce", "flash_prefill", "kv_append"]
@@ -20,11 +17,6 @@ _DEFAULT_WORKGROUPS = 32
 
 def _ceil_div(value: int, divisor: int) -> int:
     return (value + divisor - 1) // divisor
-
-
-def _call(op: Any, *arguments: object) -> None:
-    """Autograd has no rule for an op that writes in place."""
-    op(*detached(arguments))
 
 
 def decode_plan(seq_len: int, n_head_kv: int, target_workgroups: int = 0) -> tuple[int, int]:
@@ -46,7 +38,7 @@ def decode_scratch_floats(n_head: int, head_dim: int, n_splits: int) -> tuple[in
 def kv_append(k_new: Tensor, v_new: Tensor, k_cache: Tensor, v_cache: Tensor, pos0: int | Tensor) -> None:
     """Writes row t of k_new and v_new [n, Hkv, D] to slot (pos0 + t) % max_seq. If n > max_seq the latest rows win."""
     require_tensors(k_new=k_new, v_new=v_new, k_cache=k_cache, v_cache=v_cache)
-    _call(torch.ops.fm_attn.kv_append.default, k_new, v_new, k_cache, v_cache, *int_or_tensor("pos0", pos0))
+    torch.ops.fm_attn.kv_append.default(k_new, v_new, k_cache, v_cache, *int_or_tensor("pos0", pos0))
 
 
 def flash_decode(
@@ -78,8 +70,8 @@ def flash_decode(
         raise TypeError(f"out is a {type(out).__name__}, but it must be the three tensors (m, l, acc)")
     length = int_or_tensor("seq_len", seq_len)
     scale = optional_number("scale", scale)
-    _call(torch.ops.fm_attn.flash_decode.default, q, k_cache, v_cache, *out, *plan, *length, scale)
-    return depending_on(tuple(out), q, k_cache, v_cache)
+    torch.ops.fm_attn.flash_decode.default(q, k_cache, v_cache, *out, *plan, *length, scale)
+    return out[0], out[1], out[2]
 
 
 def flash_decode_reduce(m: Tensor, l: Tensor, acc: Tensor, *, out: Tensor | None = None) -> Tensor:  # noqa: E741
@@ -89,8 +81,8 @@ def flash_decode_reduce(m: Tensor, l: Tensor, acc: Tensor, *, out: Tensor | None
     if out is None:
         out = acc.new_empty((acc.shape[0], acc.shape[2]), dtype=torch.float32)
     require_tensors(out=out)
-    _call(torch.ops.fm_attn.flash_decode_reduce.default, m, l, acc, out)
-    return depending_on(out, m, l, acc)
+    torch.ops.fm_attn.flash_decode_reduce.default(m, l, acc, out)
+    return out
 
 
 def flash_prefill(
@@ -113,5 +105,5 @@ def flash_prefill(
         out = q.new_empty((q.shape[0], q.shape[1], v_cache.shape[2]))
     require_tensors(out=out)
     position = int_or_tensor("pos0", pos0)
-    _call(torch.ops.fm_attn.flash_prefill.default, q, k_cache, v_cache, out, *position, optional_number("scale", scale))
-    return depending_on(out, q, k_cache, v_cache)
+    torch.ops.fm_attn.flash_prefill.default(q, k_cache, v_cache, out, *position, optional_number("scale", scale))
+    return out

@@ -39,16 +39,20 @@ class Angles {
       std::fill_n(cosines_, columns(), std::numeric_limits<float>::quiet_NaN());
       return;
     }
-    with_dtype_of(rotary_.cosines, [&](auto element) {
-      using T = decltype(element);
-      widen(elements_of<T>(rotary_.cosines) + position * pairs_, cosines_, pairs_);
-      widen(elements_of<T>(rotary_.sines) + position * pairs_, sines_, pairs_);
-    });
+    read_row(rotary_.cosines, position, cosines_);
+    read_row(rotary_.sines, position, sines_);
   }
 
   void turn(float* row) const { rotary_.is_interleaved ? turn<2>(row, row + 1) : turn<1>(row, row + pairs_); }
 
  private:
+  void read_row(const at::Tensor& table, int64_t position, float* to) const {
+    with_dtype_of(table, [&](auto element) {
+      using T = decltype(element);
+      StridedRow<const T>(elements_of<T>(table) + position * table.stride(0), table.stride(1)).read(to, pairs_);
+    });
+  }
+
   // The same product is fused as on a GPU, so that the bits agree.
   template <int kStride>
   void turn(float* xs, float* ys) const {

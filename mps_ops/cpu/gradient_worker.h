@@ -162,8 +162,10 @@ class GradientWorker {
 
   void write_logit_gradients(const Task& task, const GradientPanel& panel, Scores gradients) const {
     float* const all = floats_of(gradients_.scores);
+    const int width = int(gradients_.scores.size(3));
+    const int column = gradients.keys.begin - task.visible.first_of_band(width, int(sums_.slots));
     for (int row = 0; row < gradients.rows; ++row) {
-      float* own = all + shape_.index_of(task.query(panel.rows.begin + row)) * sums_.slots + gradients.keys.begin;
+      float* own = all + shape_.index_of(task.query(panel.rows.begin + row)) * width + column;
       for (int key = 0; key < gradients.keys.size(); ++key) own[key] = *gradients.at(key, row);
     }
   }

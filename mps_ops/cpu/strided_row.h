@@ -7,12 +7,14 @@
 
 namespace fm::cpu {
 
-// The tensor is [batch or page, head, token, dim].
 template <typename T>
 struct StridedRow {
   T* first;
   int64_t stride;
 
+  StridedRow(T* start, int64_t step) : first(start), stride(step) {}
+
+  // The tensor is [batch or page, head, token, dim].
   StridedRow(const at::Tensor& tensor, Place place, int64_t head) {
     const at::IntArrayRef strides = tensor.strides();
     first =

@@ -152,6 +152,7 @@ class CudaGpu final : public Gpu {
  public:
   std::string name(at::Device device) override { return card_for(device).name(); }
   Target target(at::Device device) override { return {nvidia_profile(), card_for(device).cores()}; }
+  std::string compiler_version() override { return c10::str(nvrtc_version().first, ".", nvrtc_version().second); }
 
   void run(const Plan& plan, const Operands& operands, at::Device device) override {
     const c10::DeviceGuard guard(device);

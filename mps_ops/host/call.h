@@ -110,6 +110,7 @@ struct AttentionCall {
   int later_tokens = 0;   // queries that follow q's own, for a part of a larger call
   std::optional<PackedSequences> packed = std::nullopt;
   std::optional<FixedSplits> fixed_splits = std::nullopt;
+  at::Tensor committed_length = {};  // in a step on a GPU: the int32 scalar that gets the first entry of `kv.len`
 };
 
 // Without fixed splits: `out` is [B, H, T, Dv] in q's dtype with any strides, and the statistics are each row's
@@ -138,10 +139,12 @@ struct Gradients {
   at::Tensor q = {};
   at::Tensor k = {};  // both of k and v, or neither
   at::Tensor v = {};
-  at::Tensor scores = {};  // of the logits, only with q: contiguous float32 [B, H, T, S] that arrives as zeros
+  // Of the logits, only with q: contiguous float32 [B, H, T, width] that arrives as zeros. Its columns are the keys
+  // from `Visibility::first_of_band` on, and hold all that the tokens see.
+  at::Tensor scores = {};
 };
 
-// Merges the results of fixed splits. All four are float32.
+// Merges the results of fixed splits. All four are float32, though a GPU takes any dtype of output.
 struct ReduceCall {
   at::Tensor split_out;  // contiguous [H, splits, Dv]
   at::Tensor split_max;  // contiguous [H, splits]
@@ -152,8 +155,8 @@ struct ReduceCall {
 // Turns pairs of columns (x, y) into (x cos - y sin, y cos + x sin), in float32, by the angles of a token's position.
 // Columns past the pairs stay as they are. A position outside the tables turns the pairs into NaN.
 struct Rotary {
-  at::Tensor cosines = {};      // contiguous [positions, pairs], float32 or in the rows' dtype; undefined for none
-  at::Tensor sines = {};        // likewise, and alike
+  at::Tensor cosines = {};  // [positions, pairs] with any strides, float32 or in the rows' dtype; undefined for none
+  at::Tensor sines = {};    // likewise, and of the same shape and dtype
   bool is_interleaved = false;  // pair i is columns 2i and 2i + 1; otherwise i and pairs + i
   int step = 1;                 // token t has the angles of position + t * step
 };

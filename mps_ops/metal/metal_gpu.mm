@@ -1,6 +1,7 @@
 // The mps back end: encodes a plan's launches on PyTorch's current MPS stream.
 #include <ATen/mps/MPSDevice.h>
 #include <ATen/mps/MPSStream.h>
+#import <Foundation/Foundation.h>
 
 #include "host/runtime/gpu.h"
 #include "metal/pipelines.h"
@@ -66,6 +67,13 @@ class MetalGpu final : public Gpu {
   Target target(at::Device) override {
     static const int cores = int(at::mps::MPSDevice::getInstance()->getCoreCount());
     return {apple_profile(), cores > 0 ? cores : kCoresOfSmallestGpu};
+  }
+
+  // Metal's compiler is part of macOS. This holds the system's version and build.
+  std::string compiler_version() override {
+    @autoreleasepool {
+      return [[[NSProcessInfo processInfo] operatingSystemVersionString] UTF8String];
+    }
   }
 
   void run(const Plan& plan, const Operands& operands, at::Device) override {

@@ -83,7 +83,6 @@ def test_autocast_returns_gradients_in_the_inputs_dtypes(device):
     assert all(map(same_bits, *(torch.autograd.grad(result.sum(), inputs) for result in (out, by_hand))))
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_vmap_loops_and_keeps_the_gradients():
     q, k, v = make_inputs(HEADS, 3, 5, peaked=True)
     q.requires_grad_()

@@ -1,6 +1,7 @@
 """What keeps an unknown Apple GPU from giving a wrong result or hanging the display."""
 
 import os
+import warnings
 
 import pytest
 import torch
@@ -19,7 +20,11 @@ def decode_then_prefill(setting, value):
     for tokens in (1, 20, 20):
         rows = torch.ones(1, 1, tokens, 64).to("mps")
         try:
-            outcomes.append(str(torch.equal(fa.attention(rows, rows, rows).cpu(), rows.cpu())))
+            with warnings.catch_warnings(record=True) as caught:
+                out = fa.attention(rows, rows, rows)
+            outcomes.append(
+                " ".join([str(torch.allclose(out.cpu(), rows.cpu())), *(str(each.message) for each in caught)])
+            )
         except RuntimeError as error:
             outcomes.append(str(error))
     return outcomes
@@ -33,13 +38,19 @@ def decode_then_prefill(setting, value):
         ("MACOS", "14", "True", "True"),
         ("MAX_THREADS", "128", "allows only 128 threads in a threadgroup of decode", "True"),
         ("SIMD_WIDTH", "64", "but this GPU's have 64", "but this GPU's have 64"),
-        ("MATRIX_LAYOUT", "other", "True", "in a layout that the prefill kernel does not know"),
     ],
 )
 def test_a_different_gpu_works_or_is_refused_every_time(setting, value, decode, prefill):
     outcomes = in_fresh_process(decode_then_prefill, setting, value)
     for line, expected in zip(outcomes, (decode, prefill, prefill), strict=True):
         assert expected in line
+
+
+@pytest.mark.mps
+@needs_simulator
+def test_another_lane_layout_steps_down_to_decode():
+    decode, first, second = in_fresh_process(decode_then_prefill, "MATRIX_LAYOUT", "other")
+    assert decode == second == "True" and first.startswith("True") and "a layout that the kernels do not know" in first
 
 
 def test_a_variant_that_does_not_compile_fails_alone_with_the_compilers_message(gpu):

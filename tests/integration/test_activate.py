@@ -1,11 +1,12 @@
 """`activate()` and `deactivate()`."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import SIMULATED, same_bits, uniform
+from support import SIMULATED, long_if_simulated, same_bits, uniform
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
@@ -128,6 +129,101 @@ def test_settings_are_restored_and_activations_nest():
     fa.deactivate()
 
 
+def is_active():
+    return routed(lambda: F.scaled_dot_product_attention(*[uniform(1, 2, 8)] * 3))[1]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("was_active", [False, True])
+def test_blocks_may_overlap(threads, was_active):
+    """One thread stands for asyncio's tasks."""
+
+    def enter():
+        stack = contextlib.ExitStack()
+        stack.enter_context(fa.activate())
+        return stack
+
+    if was_active:
+        fa.activate()
+    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        other = other if threads == 2 else one
+        first, second = one.submit(enter).result(), other.submit(enter).result()
+        one.submit(first.close).result()
+        assert is_active()
+        other.submit(second.close).result()
+    assert is_active() == was_active == (not torch.backends.mha.get_fastpath_enabled())
+
+
+def test_a_block_undoes_the_switches_inside_it():
+    with fa.activate():
+        with fa.activate():
+            fa.deactivate()
+            assert not is_active()
+        assert is_active()
+        fa.activate(strict=True)
+    assert not is_active()
+
+
+def test_every_thread_keeps_its_graphs_apart_on_disk():
+    def tag():
+        return torch.compiler.config.cache_key_tag
+
+    with ThreadPoolExecutor(1) as pool:
+        before = pool.submit(tag).result()
+        with fa.activate():
+            assert pool.submit(tag).result() == tag() != before
+        assert pool.submit(tag).result() == before
+
+
+def test_a_block_that_changes_nothing_keeps_the_compiled_graphs():
+    graphs = []
+    compiled = torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)
+    fa.activate()
+    for _ in range(2):
+        with fa.activate():
+            compiled(uniform(2))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("chosen", [[SDPBackend.MATH], [SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION]])
+def test_a_gradient_penalty_gets_the_math_that_it_chose(chosen):
+    q = uniform(1, 2, 3, 8).requires_grad_()
+
+    def penalty():
+        with sdpa_kernel(chosen):
+            (gradient,) = torch.autograd.grad(F.scaled_dot_product_attention(q, q, q).sum(), q, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), q)[0]
+
+    expected = penalty()
+    with fa.activate():
+        assert same_bits(penalty(), expected)
+        with sdpa_kernel([*chosen, SDPBackend.FLASH_ATTENTION]):
+            assert is_active()
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("strict", [False, True])
+def test_vmap_runs_here_if_strict(strict):
+    q = uniform(3, 1, 2, 3, 8)
+    expected = F.scaled_dot_product_attention(q, q, q)
+    with fa.activate(strict=strict):
+        out, was_ours = routed(lambda: torch.vmap(F.scaled_dot_product_attention)(q, q, q))
+    assert was_ours == strict
+    torch.testing.assert_close(out, expected)
+
+
+def test_a_causal_bias_runs_here_if_strict(device):
+    q, k = (uniform(1, 2, tokens, 64, dtype=torch.float16).to(device) for tokens in (3, 7))
+    with fa.activate(strict=True):
+        out, was_ours = routed(lambda: F.scaled_dot_product_attention(q, k, k, causal_lower_right(3, 7)))
+    assert was_ours
+    torch.testing.assert_close(out, fa.attention(q, k, k, causal=True))
+
+
+def jagged(q):
+    return torch.nested.nested_tensor([q[0].transpose(0, 1)] * 2, layout=torch.jagged).transpose(1, 2)
+
+
 def nested(q):
     return torch.nested.nested_tensor([q[0], q[0, :, :2]])
 
@@ -141,9 +237,10 @@ def gradient_of_self_attention(q):
 UNSUPPORTED = {
     "torch.float64": lambda q: F.scaled_dot_product_attention(*[q.double()] * 3),
     "head size": lambda q: F.scaled_dot_product_attention(*[q.repeat(1, 1, 1, 80)] * 3),
-    "transform": lambda q: torch.func.jvp(F.scaled_dot_product_attention, (q[0],) * 3, (q[0],) * 3)[1],
+    "transform": lambda q: torch.func.jvp(F.scaled_dot_product_attention, *[(q[0], q[0], q[0, ..., :4])] * 2)[1],
     "meta": lambda q: torch.zeros(F.scaled_dot_product_attention(*[q.to("meta")] * 3).shape),
     "nested": lambda q: F.scaled_dot_product_attention(*[nested(q)] * 3).unbind()[1],
+    "is nested": lambda q: F.scaled_dot_product_attention(*[jagged(q)] * 3).unbind()[1],
     "gradient at a head size above 256": lambda q: gradient_of_self_attention(q.repeat(1, 1, 1, 33)),
 }
 
@@ -166,15 +263,23 @@ def test_an_unsupported_call_goes_to_stock_or_raises_if_strict(reason):
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)], ids=["BHTD", "BTHD", "TBHD"])
-@pytest.mark.parametrize("kind", ["plain", "narrow values", "shared keys", "3-D mask", "math"])
-def test_the_result_has_stocks_strides(order, kind):
-    q = uniform(2, 3, 5, 64).permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
-    k = uniform(1 if kind == "shared keys" else 2, 3, 7, 64)
-    arguments = (q, k, k[..., :32] if kind == "narrow values" else k, uniform(3, 5, 7) if kind == "3-D mask" else None)
+@pytest.mark.parametrize(
+    "kind", ["plain", *map(long_if_simulated, ("narrow values", "shared keys", "mask", "3-D mask", "math", "float32"))]
+)
+def test_the_result_has_stocks_strides(device, order, kind):
+    dtype = torch.float32 if kind == "float32" else torch.float16
+    q = uniform(2, 3, 5, 64, dtype=dtype).permute(order).contiguous().to(device)
+    q, k = q.permute([order.index(dim) for dim in range(4)]), uniform(2, 3, 8, 64, dtype=dtype).to(device)
+    k = k[:1] if kind == "shared keys" else k
+    mask = {"3-D mask": uniform(3, 5, 8), "mask": uniform(5, 8)}[kind].to(device, dtype) if "mask" in kind else None
+    arguments = q, k, k[..., :32] if kind == "narrow values" else k, mask
     with sdpa_kernel(SDPBackend.MATH) if kind == "math" else contextlib.nullcontext():
         expected = F.scaled_dot_product_attention(*arguments)
         with fa.activate(strict=True):
-            torch.testing.assert_close(F.scaled_dot_product_attention(*arguments), expected, check_stride=True)
+            out = F.scaled_dot_product_attention(*arguments)
+    # Stock's result on a Mac is contiguous. The simulator has only the CPU's kernels for it.
+    expected = expected.contiguous() if device == "mps" and SIMULATED else expected
+    torch.testing.assert_close(out, expected, check_stride=True, rtol=0, atol=2e-3 if dtype == torch.float16 else 1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 
+import numpy
 import pytest
 import torch
 from support import ROOT, assert_accurate, backend_for, guarded, make_inputs, next_seed, on_device, same_bits, uniform
@@ -236,3 +237,19 @@ def test_after_install_imports_find_ours_and_transformers_still_works():
         pytest.skip("a real flash-attn is installed")
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     subprocess.run([sys.executable, "-c", INSTALLED], env=os.environ | {"PYTHONPATH": path}, check=True)
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ({"causal": None, "deterministic": None, "return_attn_probs": None}, {}),
+        ({"causal": numpy.True_, "softcap": numpy.float32(2)}, {"causal": True, "softcap": 2.0}),
+        ({"causal": torch.tensor(True), "softmax_scale": torch.tensor([0.5])}, {"causal": True, "softmax_scale": 0.5}),
+        ({"window_size": torch.tensor([2, 1]), "dropout_p": torch.tensor(0.0)}, {"window_size": (2, 1)}),
+        ({"window_size": numpy.array([2, -1])}, {"window_size": (2, -1)}),
+        ({"window_size": [torch.tensor(2), numpy.int64(0)]}, {"window_size": (2, 0)}),
+    ],
+)
+def test_scalars_come_as_callers_pass_them(given, meant):
+    qkv = torch.randn(3, 1, 7, 2, 8)
+    assert torch.equal(flash_attn.flash_attn_func(*qkv, **given), flash_attn.flash_attn_func(*qkv, **meant))

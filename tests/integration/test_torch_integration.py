@@ -76,6 +76,8 @@ def samples(device):
             (None, k, v, None, None, index(7), None, 0, *appended, index(0), None),
         ],
         "cache_attend": [(q, k, v, None, None, index(7), 7, 0), (q, k, v, None, None, index(45), None, 6, 0.3)],
+        "forbid_gradient": [(q, k)],
+        "scaled_dot_product_attention": [(q, k, v, None, 0.0, True, None, True)],
         "rotate": [(q, *angles, 3), (q.contiguous(), *angles, 0, index([29, 0]), True, False)],
         "kv_append": [(*new, *caches, 19), (*new, *caches, 0, index(19))],
         "flash_decode": [(rand(9, 64), *caches, *states, 2, 16, *length) for length in ((20,), (0, index(20)))],

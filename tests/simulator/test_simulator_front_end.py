@@ -173,6 +173,13 @@ def test_illegal_signature_is_rejected(parameters, message):
         compile_library(f"kernel void k({parameters}) {{}}")
 
 
+def test_a_bound_of_one_simdgroup_is_rejected():
+    source = "[[kernel, max_total_threads_per_threadgroup({})]] void k() {{}}"
+    assert compile_library(source.format(64)).is_file()
+    with pytest.raises(CompileError, match="fewer than 64 threads"):
+        compile_library(source.format("1 * 32"))
+
+
 def test_legal_forms_are_accepted():
     assert compile_library(KERNEL.format(declarations=LEGAL_DECLARATIONS, body=LEGAL_BODY)).is_file()
 

@@ -1,7 +1,7 @@
 """Each private name of another library still does what we use it for. After an upgrade, look here first.
 
 DTensor's names are tested by integration/test_distributed.py, which needs several processes, and Inductor's by
-`test_compiled_with_both_caches_in_one_tensor_and_a_changing_int`.
+`test_compiled_with_both_caches_in_one_tensor_and_a_changing_int`. integration/test_activate.py tests those of SDPA.
 """
 
 import pytest
@@ -30,12 +30,12 @@ def test_transforms_and_tracers_are_noticed():
     seen = []
 
     def note(x):
-        seen.append((pytorch.is_traced(), pytorch.is_transformed() and pytorch.is_in_gradient_transform()))
+        seen.append((pytorch.is_traced(), pytorch.is_in_gradient_transform(), pytorch.is_only_mapped()))
         return x.sum()
 
     for wrapped in (note, torch.vmap(note), torch.func.grad(note), make_fx(note)):
         wrapped(torch.ones(2))
-    assert seen == [(False, False), (True, False), (True, True), (True, False)]
+    assert seen == [(False, False, False), (True, False, True), (True, True, False), (True, False, False)]
 
 
 def test_several_tensors_are_written_at_once():

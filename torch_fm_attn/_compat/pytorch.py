@@ -1,7 +1,6 @@
 """PyTorch's private names. Tried with 2.11 and 2.13."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -27,10 +26,18 @@ def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def _transforms() -> set[str]:
+    return {interpreter.key().name for interpreter in torch._C._functorch.get_interpreter_stack() or ()}
+
+
 def is_in_gradient_transform() -> bool:
     """Whether torch.func's grad, vjp or jacrev is around the call."""
-    transforms = [interpreter.key() for interpreter in torch._C._functorch.get_interpreter_stack()]
-    return torch._C._functorch.TransformType.Grad in transforms
+    return "Grad" in _transforms()
+
+
+def is_only_mapped() -> bool:
+    """Whether vmap is around the call, and no other transform."""
+    return _transforms() == {"Vmap"}
 
 
 def is_traced() -> bool:
@@ -72,11 +79,6 @@ def break_graph(reason: str) -> None:
 
 def mark_static_address(tensor: Tensor) -> None:
     torch._dynamo.mark_static_address(tensor)
-
-
-def forget_compiled_graphs() -> None:
-    if "torch._dynamo" in sys.modules:  # it takes a second to import
-        torch.compiler.reset()
 
 
 @functools.cache

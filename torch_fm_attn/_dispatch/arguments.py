@@ -26,10 +26,14 @@ def tensor(name: str, value: object) -> Tensor:
         raise TypeError(f"{name} is a {type(value).__name__}, but it must be a tensor")
     if type(value) is not Tensor and is_dtensor(value):
         from . import sharding  # noqa: F401  (registers the rules)
-    # PyTorch would silently drop the tangent.
-    if is_in_forward_mode() and forward_ad.unpack_dual(value).tangent is not None:
-        raise NotImplementedError(f"{name} has a tangent, but torch_fm_attn has no forward-mode derivative")
+    if is_in_forward_mode():
+        refuse_tangent(name, value)
     return value
+
+
+def refuse_tangent(name: str, value: object) -> None:
+    if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+        raise NotImplementedError(f"{name} has a tangent, but torch_fm_attn has no forward-mode derivative")
 
 
 def optional_tensor(name: str, value: Tensor | None) -> Tensor | None:
@@ -89,9 +93,11 @@ def int_or_tensor(name: str, value: int | Tensor) -> tuple[int, Tensor | None]:
 
 
 def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
+    if isinstance(value, bool):
+        return value
+    if type(value).__name__ not in ("bool", "bool_"):  # NumPy's, as a comparison of its numbers gives
         raise TypeError(f"{name} is {value!r}, but it must be True or False")
-    return value
+    return bool(value)
 
 
 def number(name: str, value: Any, allowed: str = "a number") -> float:

@@ -4,13 +4,16 @@
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from .._compat.pytorch import argument_names
-from .arguments import is_dtensor
+from .._compat.pytorch import argument_names, below_autograd, is_in_forward_mode, is_in_gradient_transform
+from .arguments import is_dtensor, needs_gradient, refuse_tangent
+
+_library = torch.library.Library("fm_attn", "IMPL")
 
 
 def _sinks_gradient(sinks: Tensor, row_max: Tensor, row_log_sum: Tensor, row_delta: Tensor) -> Tensor:
@@ -31,6 +34,39 @@ def _refuse_second_order(ctx: Any, *gradients: Tensor) -> NoReturn:
     raise NotImplementedError("torch_fm_attn has no second derivative: its backward pass is one fused op")
 
 
+def register_gradient(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+    """In place of `torch.library.register_autograd`, which would silently drop a tangent."""
+    names = argument_names(op)
+
+    def run(*inputs: Any) -> Any:
+        with below_autograd():
+            return op(*inputs)
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = run(*inputs)
+        save(ctx, inputs, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(op.name().replace("::", "_"), (torch.autograd.Function,), methods)
+
+    def kernel(*inputs: Any) -> Any:
+        """The dispatcher leaves out trailing arguments that have their defaults."""
+        if is_in_forward_mode():
+            for name, given in zip(names, inputs, strict=False):
+                refuse_tangent(name, given)
+        if not needs_gradient(*inputs):
+            return run(*inputs)
+        if is_in_gradient_transform():
+            raise NotImplementedError(
+                "torch_fm_attn does not work under torch.func's grad, vjp or jacrev: use backward() or "
+                "torch.autograd.grad"
+            )
+        return function.apply(*inputs)
+
+    _library.impl(op, kernel, "Autograd")
+
+
 def _register(name: str) -> None:
     forward_op, backward_op = (getattr(torch.ops.fm_attn, op).default for op in (name, f"{name}_backward"))
     names = argument_names(forward_op)
@@ -38,7 +74,6 @@ def _register(name: str) -> None:
     def backward(ctx: Any, grad_out: Tensor | None, _: None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         out, row_max, row_log_sum, *tensors = ctx.saved_tensors
         inputs = [known if tensor is None else tensor for tensor, known in zip(tensors, ctx.constants, strict=True)]
-        # The dispatcher leaves out trailing arguments that have their defaults, so names can outnumber needs.
         needs = dict(zip(names, ctx.needs_input_grad, strict=False))
         if needs.get("alibi_slopes"):
             raise ValueError("alibi_slopes requires a gradient, but slopes are constants: detach() it")
@@ -53,8 +88,8 @@ def _register(name: str) -> None:
             gradients["sinks"] = _sinks_gradient(inputs[names.index("sinks")], row_max, row_log_sum, row_delta)
         return tuple(gradients[name] if needed else None for name, needed in needs.items())
 
-    torch.library.register_autograd(forward_op, backward, setup_context=_save)
-    torch.library.register_autograd(backward_op, _refuse_second_order)
+    register_gradient(forward_op, _save, backward)
+    register_gradient(backward_op, lambda *unused: None, _refuse_second_order)
 
 
 _register("attention")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.pytorch import below_autograd, is_in_gradient_transform, is_traced, is_transformed, without_wrapper
+from .._compat.pytorch import below_autograd, is_traced, is_transformed, without_wrapper
 from .arguments import flag, is_dtensor, needs_gradient
 from .kv_view import KVView, view_arguments
 from .options import Options, option_arguments
@@ -48,11 +48,4 @@ def run_public_op(op: Any, inputs: tuple[Any, ...], named: dict[str, Any], retur
 def _may_skip_autograd(*arguments: object) -> bool:
     if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
         return False
-    if not is_transformed():  # under vmap a tensor hides that it requires a gradient
-        return not needs_gradient(*arguments)
-    # PyTorch cannot apply these to an op's registered rule, and its own message does not say so.
-    if torch.is_grad_enabled() and is_in_gradient_transform():
-        raise NotImplementedError(
-            "torch_fm_attn does not work under torch.func's grad, vjp or jacrev: use backward() or torch.autograd.grad"
-        )
-    return False
+    return not (is_transformed() or needs_gradient(*arguments))  # under vmap a tensor hides that it requires a gradient

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .arguments import needs_gradient
+from .autograd import register_gradient
 
 
 # The refusal is an op because torch.compile traces a backward along with its forward: raising in the rule itself would
@@ -23,19 +24,32 @@ def _(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     return gradient.new_empty(shape, dtype=dtype)
 
 
-class _NoGradient(torch.autograd.Function):
+def _save_layout(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.layout = list(inputs[1].shape), inputs[1].dtype
+
+
+def _refuse_source(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    return gradient, _refuse_gradient(gradient, *ctx.layout)
+
+
+# It gives a copy of `result` that depends on `source`. It is an op so that an exported program keeps the refusal.
+_SIGNATURE = "(Tensor result, Tensor source) -> Tensor"
+torch.library.define("fm_attn::forbid_gradient", _SIGNATURE, tags=torch.Tag.pt2_compliant_tag)
+torch.library.impl("fm_attn::forbid_gradient", "default", lambda result, source: result.clone())
+_forbid_gradient = torch.ops.fm_attn.forbid_gradient.default
+register_gradient(_forbid_gradient, _save_layout, _refuse_source)
+
+
+class _ForbidGradientInPlace(torch.autograd.Function):
+    """For eager calls, where `result` may be a view of a whole cache."""
+
     @staticmethod
-    def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.layouts = [(list(given.shape), given.dtype) for given in (result, *inputs)]
-        if torch.compiler.is_compiling():
-            return result.clone()  # mark_dirty cannot be traced
+    def forward(ctx: Any, result: Tensor, source: Tensor) -> Tensor:
+        _save_layout(ctx, (result, source), result)
         ctx.mark_dirty(result)
         return result
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        pairs = zip(ctx.needs_input_grad, ctx.layouts, strict=True)
-        return tuple(_refuse_gradient(gradient, *layout) if needed else None for needed, layout in pairs)
+    backward = staticmethod(_refuse_source)
 
 
 def _requires_grad(given: object) -> bool:
@@ -53,4 +67,7 @@ def depending_on(result: Any, *inputs: object) -> Any:
         return result
     if isinstance(result, tuple):
         return tuple(depending_on(part, *inputs) for part in result)
-    return _NoGradient.apply(result, *[given for given in inputs if _requires_grad(given)])
+    forbid = _forbid_gradient if torch.compiler.is_compiling() else _ForbidGradientInPlace.apply
+    for given in inputs:
+        result = forbid(result, given) if _requires_grad(given) else result
+    return result

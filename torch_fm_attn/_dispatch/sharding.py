@@ -60,7 +60,7 @@ def _attention(call: OpSchema) -> OpStrategy:
 def sharded_backward(*arguments: Any) -> list[Tensor | None]:
     """Runs `attention_backward` split as its forward was. A sharding rule could not give it the mask's local shape."""
     op = torch.ops.fm_attn.attention_backward.default
-    given = dict(zip(argument_names(op), arguments, strict=True))
+    given = dict(zip(argument_names(op), arguments, strict=False))  # trailing defaults are left out
     mesh, splits = given["row_max"].device_mesh, given["row_max"].placements
     shapes = {name: value.shape for name, value in given.items() if isinstance(value, Tensor)}
 

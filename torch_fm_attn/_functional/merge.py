@@ -20,7 +20,8 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
     """Combines the results of attending the same queries to disjoint sets of keys, giving (out, lse).
 
     The parts are batched (outs [B, H, T, Dv], lses [B, H, T]) or packed (outs [tokens, H, Dv], lses [H, tokens]).
-    Positions are local to each call, and sinks must go to one part only. It is differentiable.
+    Positions are local to each call, and sinks must go to one part only. It is differentiable. A row whose every key
+    has a bias of -1e9 or less is wrong, since its float32 lse has lost the parts' weights.
     """
     out, lse = _stacked("outs", outs), _stacked("lses", lses)
     packed = out.dim() == 4 and lse.dim() == 3

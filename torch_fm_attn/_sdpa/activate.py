@@ -1,120 +1,63 @@
-"""Routes stock SDPA here, by overriding its composite kernel: the one place that eager and compiled calls share."""
+"""`activate` and `deactivate`, whose blocks may nest, or overlap across threads and tasks."""
 
-import contextlib
-import functools
 import os
-import sys
-import warnings
-from typing import Any
+import threading
+from types import TracebackType
 
-import torch
-from torch import Tensor
-
-from .._compat.pytorch import forget_compiled_graphs, unregister
 from .._dispatch.arguments import flag
-from .._extension import library_path
-from .drop_in import scaled_dot_product_attention
-from .fallback import why_slower, why_unsupported
+from .route import Route, Settings
 
-_OP, _KEY = "aten::scaled_dot_product_attention", "CompositeImplicitAutograd"
-
-
-class _Route:
-    """In force from its construction until `remove`."""
-
-    def __init__(self, strict: bool, log: bool) -> None:
-        self.strict, self.log = strict, log
-        self._logged: set[str] = set()
-        self._stock = torch.library.get_kernel(_OP, "CPU")  # the composite kernel, which serves every device
-        self._fast_path = torch.backends.mha.get_fastpath_enabled()
-        self._cache_tag = torch.compiler.config.cache_key_tag
-        self._library = torch.library.Library("aten", "IMPL")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # PyTorch warns of any override
-            self._library.impl(_OP, self._attend, _KEY, with_keyset=True, allow_override=True)
-        torch.backends.mha.set_fastpath_enabled(False)  # it goes around SDPA
-        _separate_graphs(f"{self._cache_tag}{library_path.stem}{'_strict' * strict}")
-
-    def remove(self) -> None:
-        unregister(self._library)
-        torch.backends.mha.set_fastpath_enabled(self._fast_path)
-        _separate_graphs(self._cache_tag)
-
-    def _attend(
-        self,
-        keyset: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        **options: Any,
-    ) -> Tensor:
-        reason = why_unsupported(q, k, v, mask)
-        if reason and self.strict:
-            raise NotImplementedError(f"torch_fm_attn cannot serve this call, as {reason}, and activate() is strict")
-        reason = reason or (None if self.strict else why_slower(q, k, v, mask, dropout_p))
-        if self.log:
-            self._log_once(q, mask, is_causal, f"stock SDPA, as {reason}" if reason else "torch_fm_attn")
-        if reason:
-            out: Tensor = self._stock.call_boxed(keyset, q, k, v, mask, dropout_p, is_causal, **options)
-            return out
-        out = scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, **options)
-        return _laid_out_as_by_stock(out, q, k, mask)
-
-    def _log_once(self, q: Tensor, mask: Tensor | None, is_causal: bool, decision: str) -> None:
-        """It leaves out the lengths, or every decode step would be news."""
-        size = "nested" if q.is_nested else f"head size {q.shape[-1]}"
-        masking = ", causal" * is_causal + ("" if mask is None else f", {mask.dtype} mask")
-        line = f"torch_fm_attn: {q.device.type}, {q.dtype}, {size}{masking} -> {decision}"
-        if line not in self._logged:
-            self._logged.add(line)
-            print(line, file=sys.stderr)
+_lock = threading.RLock()
+_activations: list["Activation"] = []  # oldest first, and the last one holds
+_route: Route | None = None
 
 
-def _laid_out_as_by_stock(out: Tensor, q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
-    """Callers `.view` the result. Stock's fused kernels follow q's order in memory, and its fallback is contiguous."""
-    if out.dim() != 4 or q.is_contiguous():
-        return out
-    is_plain = out.shape == q.shape and k.dim() == 4 and k.shape[0] == q.shape[0] and q.stride(3) == 1
-    if not is_plain or (mask is not None and mask.dim() == 3) or not torch.backends.cuda.flash_sdp_enabled():
-        return out.contiguous()
-    batch_is_outermost = q.shape[0] == 1 or (q.stride(0) >= q.stride(1) and q.stride(0) >= q.stride(2))
-    return out if batch_is_outermost else torch.empty_like(q).copy_(out)
+class Activation:
+    """One call of `activate` or `deactivate`. As a block, it ends with all that its own thread asked for inside it."""
+
+    def __init__(self, settings: Settings | None) -> None:
+        self.settings, self._thread, self._is_block = settings, threading.get_ident(), False
+        with _lock:
+            _follow([*_activations, self])
+
+    def __enter__(self) -> None:
+        with _lock:
+            self._is_block = True
+            if self not in _activations:  # it is being used again
+                _follow([*_activations, self])
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        with _lock:
+            place = _activations.index(self)
+            later = _activations[place + 1 :]
+            _follow(_activations[:place] + [each for each in later if each._is_block or each._thread != self._thread])
 
 
-def _separate_graphs(tag: str) -> None:
-    """Neither Dynamo's guards nor Inductor's disk cache can see an override."""
-    torch.compiler.config.cache_key_tag = tag
-    forget_compiled_graphs()
+def _follow(activations: list[Activation]) -> None:
+    global _route
+    _activations[:] = activations
+    settings = activations[-1].settings if activations else None
+    if _route and _route.settings != settings:
+        _route.remove()
+        _route = None
+    if settings and not _route:
+        _route = Route(settings)
 
 
-_route: _Route | None = None
-
-
-def activate(*, strict: bool = False, log: bool | None = None) -> contextlib.ExitStack:
+def activate(*, strict: bool = False, log: bool | None = None) -> Activation:
     """Routes stock SDPA calls here, in every thread, until `deactivate()`. It also works as a context manager.
 
-    A call that this package does not support, or that stock serves faster on this device, is left to stock. Functions
-    that were already compiled are compiled again.
+    A call that this package does not support, or that stock serves faster on this device, is left to stock. Each switch
+    on or off makes `torch.compile` compile every function again, so with compiled code, call this once at the start.
 
     Args:
         strict: Leave nothing to stock, and raise on a call that is not supported.
         log: Print each distinct decision to stderr. The default is whether FM_ATTN_LOG is 1.
     """
-    global _route
-    settings = flag("strict", strict), os.environ.get("FM_ATTN_LOG") == "1" if log is None else flag("log", log)
-    on_exit = contextlib.ExitStack()
-    on_exit.callback(functools.partial(activate, strict=_route.strict, log=_route.log) if _route else deactivate)
-    deactivate()
-    _route = _Route(*settings)
-    return on_exit
+    logs = os.environ.get("FM_ATTN_LOG") == "1" if log is None else flag("log", log)
+    return Activation(Settings(flag("strict", strict), logs))
 
 
 def deactivate() -> None:
     """Undoes `activate()`, and drops the graphs compiled under it."""
-    global _route
-    if _route:
-        _route.remove()
-    _route = None
+    Activation(None)

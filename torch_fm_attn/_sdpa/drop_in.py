@@ -35,6 +35,8 @@ def scaled_dot_product_attention(
     As there, `is_causal` aligns the first query with the first key, leading dimensions broadcast, and a call that does
     not add up raises RuntimeError. A mask and `is_causal` combine.
     """
+    if torch.jit.is_tracing():
+        return _traced(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if attn_mask is None and _needs_no_translation(query, key, value, dropout_p, is_causal, enable_gqa):
         try:
             return run_attention(query, key, value, option_arguments({"causal": is_causal, "scale": scale}, query))
@@ -77,6 +79,23 @@ def scaled_dot_product_attention(
     if chance == 1:
         out = out * 0  # it stays in the graph, so that the gradients are zeros and not absent
     return out if rank == 4 else out.view(out.shape[-rank:]).contiguous()
+
+
+# `torch.jit.trace` would record the decisions for one shape. It records this op whole, which decides at each call.
+_TRACED = "fm_attn::scaled_dot_product_attention"
+torch.library.define(
+    _TRACED,
+    "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0., bool is_causal=False, "
+    "float? scale=None, bool enable_gqa=False) -> Tensor",
+)
+torch.library.impl(_TRACED, "CompositeImplicitAutograd", scaled_dot_product_attention)
+
+
+def _traced(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
+    if is_causal_bias(mask):
+        raise NotImplementedError("torch.jit.trace cannot record a CausalBias: use torch.export, or pass a tensor")
+    out: Tensor = torch.ops.fm_attn.scaled_dot_product_attention.default(query, key, value, mask, *options)
+    return out
 
 
 def _needs_no_translation(
@@ -149,4 +168,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[
 
     if min(q.shape[:2]) <= 1 or all(tensor.stride(0) == tensor.stride(1) * tensor.shape[1] for tensor in tensors):
         return attend_inner([tensor.flatten(0, 1) for tensor in tensors]).unflatten(0, q.shape[:2])
-    return torch.stack([attend_inner([tensor[index] for tensor in tensors]) for index in range(q.shape[0])])
+    # Indexing would give each part a gradient of the whole tensor's size, and a DTensor cannot unbind its shards.
+    shorter = 0 if q.shape[0] <= q.shape[1] else 1
+    parts = zip(*(tensor.split(1, shorter) for tensor in tensors), strict=True)
+    return torch.stack([attend_inner([each.squeeze(shorter) for each in part]) for part in parts], shorter)

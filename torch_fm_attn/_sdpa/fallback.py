@@ -8,7 +8,7 @@ import re
 import torch
 from torch import Tensor
 
-from .._compat.pytorch import is_in_forward_mode, is_transformed
+from .._compat.pytorch import is_in_forward_mode, is_only_mapped, is_transformed
 from .._dispatch.arguments import needs_gradient
 from .._extension.limits import DTYPES, MAX_GRADIENT_HEAD_SIZE, MAX_HEAD_SIZE, MAX_TOKENS
 from .._extension.profile import DTYPE_NAMES, StockWin, in_use
@@ -31,6 +31,13 @@ _STOCK_WINS_ON_NVIDIA = (
 )
 
 
+def why_stock_is_wanted(q: Tensor) -> str | None:
+    """For a call that we can serve, but whose caller may need what only stock has, such as a second derivative."""
+    if not torch.backends.cuda.flash_sdp_enabled() and (q.is_cuda or torch.backends.cuda.math_sdp_enabled()):
+        return "sdpa_kernel rules out flash attention"
+    return "it is under vmap" if is_transformed() else None
+
+
 def why_unsupported(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
     """For a call that stock may be able to serve. One that does not add up is left for the drop-in to refuse."""
     tensors = (q, k, v) if mask is None else (q, k, v, mask)
@@ -38,7 +45,7 @@ def why_unsupported(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str
         return f"the device is {q.device}"
     if q.dtype not in DTYPES:
         return f"the dtype is {q.dtype}"
-    if is_transformed() or is_in_forward_mode():
+    if (is_transformed() and not is_only_mapped()) or is_in_forward_mode():
         return "it is under a transform such as jvp"
     for tensor in tensors:
         if tensor.is_nested or type(tensor).__name__ not in _OWN_TENSOR_TYPES:

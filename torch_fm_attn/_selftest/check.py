@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._dispatch.options import draw_seed
+from .._extension.first_use import unchecked
 from .._extension.limits import DTYPES
 from .._extension.tuning import tuned
 from .._functional.attention import attention
@@ -95,7 +96,7 @@ def _results(case: Case, arguments: dict[str, Any], grad_out: Tensor, device: st
     given = {name: value.to(device) if torch.is_tensor(value) else value for name, value in arguments.items()}
     torch.manual_seed(_DROPOUT_STATE)
     leaves = {name: given[name].detach().requires_grad_() for name in differentiable(given) if case.trains}
-    with tuned(splits=case.splits):
+    with tuned(splits=case.splits), unchecked():
         out = case.run(**given | leaves)
         gradients = torch.autograd.grad(out, list(leaves.values()), grad_out.to(device)) if case.trains else ()
     return {name: result.detach().cpu() for name, result in zip((_OUTPUT, *leaves), (out, *gradients), strict=True)}

@@ -11,7 +11,7 @@ from .._dispatch.call import attend, op_arguments
 from .._dispatch.inference_only import depending_on, detached
 from .._dispatch.kv_view import KVView
 from .._functional.append import append_kv
-from ._translate import heads_first, scoring_options, switch, tokens_first
+from ._translate import heads_first, plain, scoring_options, switch, tokens_first
 
 # What the ops' messages call the arguments.
 _CALLERS_NAMES = {"position": "cache_seqlens", "kv_start": "cache_leftpad"}
@@ -54,7 +54,7 @@ def flash_attn_with_kvcache(
     wants_lse = switch("return_softmax_lse", return_softmax_lse)
     interleaved = switch("rotary_interleaved", rotary_interleaved)
     options: Any = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options |= {"kv_start": cache_leftpad, "num_splits": num_splits}
+    options |= {"kv_start": cache_leftpad, "num_splits": plain(num_splits)}
     given = (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin)
     q, k_cache, v_cache, k, v, rotary_cos, rotary_sin = detached(given)
     q, k_cache, v_cache = heads_first("q", q), heads_first("k_cache", k_cache), heads_first("v_cache", v_cache)

@@ -1,5 +1,6 @@
 """flash-attn's conventions, turned into ours."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -19,14 +20,24 @@ def tokens_first(out: Tensor) -> Tensor:
 
 
 def switch(name: str, value: object) -> bool:
-    """flash-attn takes 0 and 1 too."""
-    return flag(name, bool(value) if type(value) is int else value)
+    """flash-attn takes None and numbers too."""
+    return flag(name, bool(value) if value is None or isinstance(plain(value), (int, float)) else value)
+
+
+def plain(value: Any) -> Any:
+    """Callers pass tensors and NumPy's types for numbers, such as `lengths.max()`. flash-attn reads them back too."""
+    if isinstance(value, (tuple, list)):
+        return tuple(map(plain, value))
+    if isinstance(value, (int, float)) or not hasattr(value, "tolist"):
+        return value
+    return value.item() if math.prod(value.shape) == 1 else value.tolist()
 
 
 def scoring_options(
     softmax_scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float, alibi_slopes: Tensor | None
 ) -> dict[str, Any]:
     """`attention`'s options. Any negative side of a window is open, and a softcap that is not positive is off."""
+    softmax_scale, window_size, softcap = plain((softmax_scale, window_size, softcap))
     left, right = window_sides("window_size", window_size, "the pair (left, right)")
     return {
         "scale": optional_number("softmax_scale", softmax_scale),

@@ -5,7 +5,7 @@ from torch import Tensor
 from .._dispatch.arguments import require_rank, require_tensors
 from .._functional.attention import attention, varlen_attention
 from ._kvcache import flash_attn_with_kvcache as flash_attn_with_kvcache
-from ._translate import heads_first, scoring_options, switch, tokens_first
+from ._translate import heads_first, plain, scoring_options, switch, tokens_first
 
 
 def _check_switches(deterministic: bool, return_attn_probs: bool) -> None:
@@ -26,11 +26,6 @@ def _unpacked(name: str, packed: Tensor, *outer: str) -> tuple[Tensor, ...]:
     return packed.unbind(-3)
 
 
-def _bound(longest: int | Tensor) -> int:
-    """Callers often pass `lengths.max()`, which flash-attn reads back too."""
-    return longest.item() if isinstance(longest, Tensor) else longest  # type: ignore[return-value]
-
-
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -48,7 +43,7 @@ def flash_attn_func(
     _check_switches(deterministic, return_attn_probs)
     options = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     rows = heads_first("q", q), heads_first("k", k), heads_first("v", v)
-    return tokens_first(attention(*rows, dropout_p=dropout_p, **options))
+    return tokens_first(attention(*rows, dropout_p=plain(dropout_p), **options))
 
 
 def flash_attn_kvpacked_func(
@@ -110,8 +105,8 @@ def flash_attn_varlen_func(
     """
     _check_switches(deterministic, return_attn_probs)
     options = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options["dropout_p"] = dropout_p
-    bounds = _bound(max_seqlen_q), _bound(max_seqlen_k)
+    options["dropout_p"] = plain(dropout_p)
+    bounds = plain((max_seqlen_q, max_seqlen_k))
     if block_table is None:
         return varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, *bounds, **options)
     require_tensors(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)

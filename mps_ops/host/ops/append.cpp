@@ -17,7 +17,7 @@ Rotary checked_rotary(Argument rows, const at::Tensor& cosines, const at::Tensor
       cosines.numel() > 0 && 2 * cosines.size(1) <= rows.tensor.size(3) && cosines.size(0) <= kMaxRingPosition,
       "rotary_cos has shape ", cosines.sizes(), ", but it must have a position, and from 1 to ",
       rows.tensor.size(3) / 2, " pairs for ", rows.name, "'s head size");
-  return {cosines.contiguous(), sines.contiguous(), is_interleaved, step};
+  return {cosines, sines, is_interleaved, step};
 }
 
 LengthRange range_of(const Rotary& rotary, int64_t tokens) {
@@ -57,7 +57,7 @@ AppendCall checked_append(Argument k_new, Argument v_new, StoredArgument k_cache
   const int64_t skipped = ring ? std::max<int64_t>(tokens - cache.slots, 0) : 0;
   const auto kept = [&](const at::Tensor& rows) {
     const at::Tensor latest = skipped ? rows.narrow(2, skipped, tokens - skipped) : rows;
-    return may_overlap(latest, keys.tensor) || may_overlap(latest, values.tensor) ? latest.clone() : latest;
+    return share_memory(latest, keys.tensor) || share_memory(latest, values.tensor) ? latest.clone() : latest;
   };
   cache.len.offset = int(skipped);
   return {kept(k_new.tensor), kept(v_new.tensor), std::move(cache)};
@@ -109,15 +109,16 @@ at::Tensor rotate(const at::Tensor& rows, const at::Tensor& rotary_cos, const at
 
 TORCH_LIBRARY_FRAGMENT(fm_attn, library) {
   // With an int position, `length` gets position + T. `check_position` has the CPU check a position_tensor too.
-  define<cache_append>(
+  define_for_inference<cache_append>(
       library, "cache_append",
       "(Tensor k_new, Tensor v_new, Tensor(a!) k_cache, Tensor(b!) v_cache, SymInt position=0, "
       "Tensor? position_tensor=None, bool ring=False, Tensor(c!)? length=None, Tensor(d!)? k_exponents=None, "
       "Tensor(e!)? v_exponents=None, Tensor? block_table=None, Tensor? rotary_cos=None, Tensor? rotary_sin=None, "
       "bool rotary_interleaved=False, bool check_position=False) -> ()");
-  define<rotate>(library, "rotate",
-                 "(Tensor q, Tensor rotary_cos, Tensor rotary_sin, SymInt position=0, Tensor? position_tensor=None, "
-                 "bool rotary_interleaved=False, bool advances=True) -> Tensor");
+  define_for_inference<rotate>(
+      library, "rotate",
+      "(Tensor q, Tensor rotary_cos, Tensor rotary_sin, SymInt position=0, Tensor? position_tensor=None, "
+      "bool rotary_interleaved=False, bool advances=True) -> Tensor");
 }
 
 }  // namespace fm

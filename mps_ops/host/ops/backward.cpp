@@ -1,5 +1,6 @@
 // The gradients of attention and varlen_attention.
 #include <ATen/ExpandUtils.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
@@ -19,6 +20,9 @@ struct Saved {
 
 // The scores' gradients reach a mask through a float32 temporary of this many, or of one token's if that is more.
 constexpr int64_t kMaxScoreGradients = 1 << 24;
+
+// Under a window, a part's tokens together see their own number of keys more than each does.
+constexpr int kBandTokens = 512;
 
 // `rows` is the shape of the output.
 void check_saved(const Saved& saved, const AttentionCall& call, at::IntArrayRef rows, at::IntArrayRef statistics) {
@@ -71,28 +75,50 @@ struct Part {
   }
 };
 
-// Fills `grad_q` too, since one kernel makes both.
+// The keys of `Visibility::first_of_band`, as indices [B or 1, 1, 1, width]. The lengths may be on a GPU.
+at::Tensor keys_of_band(const AttentionCall& call, int width) {
+  const Length& len = call.kv.len;
+  const at::TensorOptions longs = call.q.options().dtype(at::kLong);
+  const at::Tensor lengths = len.per_row.defined() ? len.per_row.to(at::kLong) : at::zeros({1}, longs);
+  const int64_t before_end = call.q.size(2) + call.later_tokens + call.window.left;
+  const at::Tensor first = lengths.add(len.offset - before_end).clamp(0, call.kv.slots - width);
+  return first.view({-1, 1, 1, 1}).add(at::arange(width, longs));
+}
+
+// Fills `grad_q` too, since one kernel makes both. A mask that all tokens share takes time in proportion to the window.
 at::Tensor mask_gradient(const BackwardCall& call, const at::Tensor& grad_q, at::IntArrayRef shape) {
   const at::Tensor& mask = call.forward.scoring.mask;
-  const int batch = int(mask.size(0)), tokens = int(mask.size(2));
-  const int64_t fitting = std::max<int64_t>(kMaxScoreGradients / std::max<int64_t>(mask.size(1) * mask.size(3), 1), 1);
-  const int batch_step = int(std::max<int64_t>(fitting / std::max(tokens, 1), 1));
-
+  const int batch = int(mask.size(0)), heads = int(mask.size(1)), tokens = int(mask.size(2)), keys = int(mask.size(3));
   at::DimVector sizes(4 - shape.size(), 1);
   sizes.append(shape.begin(), shape.end());
+  const int band = call.forward.window.left + kBandTokens + call.forward.window.right;
+  const bool is_banded = sizes[2] == 1 && band < keys;
+  const int width = is_banded ? band : keys;
+  const int fitting = int(std::max<int64_t>(kMaxScoreGradients / std::max<int64_t>(int64_t(heads) * width, 1), 1));
+  const int token_step = is_banded ? min_of(fitting, kBandTokens) : fitting;
+  const int batch_step = max_of(fitting / std::clamp(tokens, 1, token_step), 1);
+
   const at::TensorOptions floats = mask.options().dtype(at::kFloat);
   const bool is_added_up = sizes[0] < batch || sizes[2] < tokens;  // over several parts, which takes float32
-  const at::Tensor total = at::zeros(sizes, is_added_up ? floats : mask.options());
+  // Each batch row's band lies elsewhere, so the rows are added up last.
+  const at::Tensor total =
+      is_banded ? at::zeros({batch, heads, 1, keys}, floats) : at::zeros(sizes, is_added_up ? floats : mask.options());
   for (int row = 0; row < batch; row += batch_step) {
-    for (int token = 0; token < tokens; token += int(fitting)) {
-      const Part part{{row, min_of(row + batch_step, batch)}, {token, min_of(token + int(fitting), tokens)}};
-      const at::Tensor scores = at::zeros(part.rows_of(mask).sizes(), floats), sums = part.rows_of(total);
-      const at::Tensor row_delta = at::empty(scores.sizes().slice(0, 3), floats);
-      execute(part.of(call), {.row_delta = row_delta, .q = part.rows_of(grad_q), .scores = scores});
-      sums.add_(at::sum_to(scores, sums.sizes()));
+    for (int token = 0; token < tokens; token += token_step) {
+      const Part part{{row, min_of(row + batch_step, batch)}, {token, min_of(token + token_step, tokens)}};
+      const BackwardCall own = part.of(call);
+      const at::Tensor scores = at::zeros({part.batch.size(), heads, part.tokens.size(), width}, floats);
+      const at::Tensor row_delta = at::empty(scores.sizes().slice(0, 3), floats), sums = part.rows_of(total);
+      execute(own, {.row_delta = row_delta, .q = part.rows_of(grad_q), .scores = scores});
+      if (is_banded) {
+        const at::Tensor places = keys_of_band(own.forward, width).expand({part.batch.size(), heads, 1, width});
+        sums.scatter_(3, places, sums.gather(3, places).add_(scores.sum(2, /*keepdim=*/true)));
+      } else {
+        sums.add_(at::sum_to(scores, sums.sizes()));
+      }
     }
   }
-  return total.to(mask.scalar_type()).view(shape);
+  return at::sum_to(total, sizes).to(mask.scalar_type()).view(shape);
 }
 
 }  // namespace

@@ -25,12 +25,16 @@ struct Step {
   StoredArgument stored_v() const { return {{"the value cache", values}, v_exponents}; }
 };
 
-void check_state(const Step& step, Argument counter) {
-  check_rank(step.stored_k().data, 4, "[B, Hkv, S, D]");
-  check_rank(step.stored_v().data, 4, "[B, Hkv, S, Dv]");
+void check_counter(const Step& step, Argument counter) {
   check_same_device(counter, step.stored_k().data);
   check_dtype(counter, at::kInt, "int32");
   check_shape(counter, {});
+}
+
+void check_state(const Step& step) {
+  check_rank(step.stored_k().data, 4, "[B, Hkv, S, D]");
+  check_rank(step.stored_v().data, 4, "[B, Hkv, S, Dv]");
+  check_counter(step, {"length", step.length});
   check_length("known_length", step.known_length.value_or(0), {kMaxRingPosition, "as the length is an int32"});
   check_length("sliding_window", step.sliding_window, {step.keys.size(2), "the ring's capacity"});
 }
@@ -93,14 +97,13 @@ KVView window_with_new_tokens(const Step& step, const KVView& ring, const at::Te
 }
 
 Results cache_step(Arguments& arguments) {
-  arguments.refuse_derivatives("cache_step");
   const Step step{arguments};
   const auto k = arguments.take<at::Tensor>(), v = arguments.take<at::Tensor>();
   const auto next_length = arguments.take<at::Tensor>();  // takes the new length from the append to the attention
   const auto lse = arguments.take<OptionalTensor>();      // to be written, if given
   Options options = read_options(arguments, kCacheStep);
-  check_state(step, {"length", step.length});
-  check_state(step, {"next_length", next_length});
+  check_state(step);
+  check_counter(step, {"next_length", next_length});
   check_writable({"length", step.length}, {{"next_length", next_length}});
   AppendCall append = checked_append({"k", k}, {"v", v}, step.stored_k(), step.stored_v(), step.sliding_window);
   append.cache.len.per_row = step.length;
@@ -136,7 +139,7 @@ Results cache_step(Arguments& arguments) {
 
 Results cache_attend(Arguments& arguments) {
   const Step step{arguments};
-  check_state(step, {"length", step.length});
+  check_state(step);
   return attend_with_statistics(checked_attention(step, read_options(arguments, kCacheStep), step.length, 0));
 }
 
@@ -147,12 +150,12 @@ TORCH_LIBRARY_FRAGMENT(fm_attn, library) {
       "(Tensor? q, Tensor(a!) keys, Tensor(b!) values, Tensor(c!)? k_exponents, Tensor(d!)? v_exponents, "
       "Tensor(e!) length, SymInt? known_length, int sliding_window, Tensor k, Tensor v, Tensor(f!) next_length, "
       "Tensor(g!)? lse";
-  define<cache_step>(library, "cache_step", step + options_schema(kCacheStep) + ") -> Tensor");
-  library.impl("cache_step", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+  define_for_inference<cache_step>(library, "cache_step", step + options_schema(kCacheStep) + ") -> Tensor");
   const std::string attend =
       "(Tensor q, Tensor keys, Tensor values, Tensor? k_exponents, Tensor? v_exponents, Tensor length, "
       "SymInt? known_length, int sliding_window";
-  define<cache_attend>(library, "cache_attend", attend + options_schema(kCacheStep) + ")" + kAttentionResults);
+  define_for_inference<cache_attend>(library, "cache_attend",
+                                     attend + options_schema(kCacheStep) + ")" + kAttentionResults);
 }
 
 }  // namespace fm

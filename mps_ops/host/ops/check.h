@@ -1,11 +1,10 @@
 // Argument checks. Each raises ValueError or TypeError with the argument's name, what arrived and what is allowed.
 #pragma once
 
-#include <ATen/MemoryOverlap.h>
-
 #include <initializer_list>
 
 #include "host/call.h"
+#include "host/ops/overlap.h"
 
 namespace fm {
 
@@ -86,23 +85,13 @@ inline void check_float32(Argument argument, Argument reference) {
   check_dtype(argument, at::kFloat, "float32");
 }
 
-// False only if the two certainly share no memory.
-inline bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
-  return a.is_alias_of(b) && at::get_overlap_status(a, b) != at::MemOverlapStatus::No;
-}
-
 // Checks a tensor that an op is about to write, against those that it reads or also writes.
 inline void check_writable(Argument target, std::initializer_list<Argument> others) {
-  TORCH_CHECK_VALUE(at::has_internal_overlap(target.tensor) != at::MemOverlap::Yes, target.name, " has strides ",
-                    target.tensor.strides(), ", but it is written, so its elements must not share memory");
+  TORCH_CHECK_VALUE(!overlaps_itself(target.tensor), target.name, " has strides ", target.tensor.strides(),
+                    ", but it is written, so its elements must not share memory");
   for (const Argument& other : others) {
-    const at::MemOverlapStatus overlap = at::get_overlap_status(target.tensor, other.tensor);
-    // PyTorch gives up on views with gaps, such as the halves of one interleaved buffer. Those may not start together.
-    const bool start_together = overlap == at::MemOverlapStatus::TooHard && target.tensor.is_alias_of(other.tensor) &&
-                                target.tensor.const_data_ptr() == other.tensor.const_data_ptr();
-    TORCH_CHECK_VALUE(
-        overlap != at::MemOverlapStatus::Full && overlap != at::MemOverlapStatus::Partial && !start_together,
-        target.name, " overlaps ", other.name, ", but it is written, so it must have memory of its own");
+    TORCH_CHECK_VALUE(!share_memory(target.tensor, other.tensor), target.name, " overlaps ", other.name,
+                      ", but it is written, so it must have memory of its own");
   }
 }
 

@@ -2,9 +2,10 @@
 // defaults at its end. One with many arguments is a boxed kernel: it reads them off the dispatcher's stack.
 #pragma once
 
-#include <ATen/core/grad_mode.h>
 #include <ATen/core/stack.h>
 #include <torch/library.h>
+
+#include "host/ops/guards.h"
 
 namespace fm {
 
@@ -19,15 +20,6 @@ class Arguments {
   }
 
   bool are_all_taken() const { return next_ == end_; }
-
-  // For an op that autograd falls through. PyTorch's own refusal would add a tenth to its time.
-  void refuse_derivatives(const char* op) const {
-    for (const c10::IValue* each = next_; each != end_; ++each) {
-      if (!each->isTensor()) continue;
-      const bool needs_gradient = each->toTensor().requires_grad() && at::GradMode::is_enabled();
-      TORCH_CHECK_NOT_IMPLEMENTED(!needs_gradient && !each->toTensor()._fw_grad(0).defined(), op, " has no derivative");
-    }
-  }
 
  private:
   c10::IValue *next_, *end_;
@@ -61,6 +53,16 @@ void define(torch::Library& library, const char* name, const std::string& signat
   library.def((name + signature).c_str(), {at::Tag::pt2_compliant_tag});
   for (const c10::DispatchKey device : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::MPS}) {
     library.impl(name, device, kernel_of<run>());
+  }
+}
+
+// An op that writes a cache or a result in place, or that serves only a cache.
+template <auto run>
+void define_for_inference(torch::Library& library, const char* name, const std::string& signature) {
+  define<run>(library, name, signature);
+  library.impl(name, c10::DispatchKey::Autograd, torch::CppFunction::makeFromBoxedFunction<&run_without_derivative>());
+  for (const c10::DispatchKey lazy : {c10::DispatchKey::Negative, c10::DispatchKey::Conjugate}) {
+    library.impl(name, lazy, torch::CppFunction::makeFromBoxedFunction<&resolve_lazy_views>());
   }
 }
 

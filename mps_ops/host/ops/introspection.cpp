@@ -4,7 +4,7 @@
 
 #include "host/ops/ops.h"
 #include "host/plan/problem.h"
-#include "host/runtime/gpu.h"
+#include "host/runtime/first_use.h"
 
 namespace fm {
 namespace {
@@ -64,7 +64,7 @@ Results explain(Arguments& arguments) {
   }
   if (call.q.is_cpu()) return {plan_json({}, "cpu", copies)};
   const Target target = target_for(call.q.device());
-  const Plan plan = has_work ? plan_attention(problem_of(call, results), target) : Plan{};
+  const Plan plan = has_work ? predict_attention(problem_of(call, results), call.q.device()) : Plan{};
   return {plan_json(plan, target.profile.name, copies)};
 }
 

@@ -110,15 +110,16 @@ void flash_prefill(const at::Tensor& q, const at::Tensor& k_cache, const at::Ten
 }
 
 TORCH_LIBRARY_FRAGMENT(fm_attn, library) {
-  define<kv_append>(library, "kv_append",
-                    "(Tensor k_new, Tensor v_new, Tensor(a!) k_cache, Tensor(b!) v_cache, SymInt pos0=0, "
-                    "Tensor? pos0_tensor=None) -> ()");
-  define<flash_decode>(
+  define_for_inference<kv_append>(library, "kv_append",
+                                  "(Tensor k_new, Tensor v_new, Tensor(a!) k_cache, Tensor(b!) v_cache, SymInt pos0=0, "
+                                  "Tensor? pos0_tensor=None) -> ()");
+  define_for_inference<flash_decode>(
       library, "flash_decode",
       "(Tensor q, Tensor k_cache, Tensor v_cache, Tensor(a!) m, Tensor(b!) l, Tensor(c!) acc, SymInt n_splits, "
       "SymInt split_len, SymInt seq_len=0, Tensor? seq_len_tensor=None, float? scale=None) -> ()");
-  define<flash_decode_reduce>(library, "flash_decode_reduce", "(Tensor m, Tensor l, Tensor acc, Tensor(a!) out) -> ()");
-  define<flash_prefill>(
+  define_for_inference<flash_decode_reduce>(library, "flash_decode_reduce",
+                                            "(Tensor m, Tensor l, Tensor acc, Tensor(a!) out) -> ()");
+  define_for_inference<flash_prefill>(
       library, "flash_prefill",
       "(Tensor q, Tensor k_cache, Tensor v_cache, Tensor(a!) out, SymInt pos0=0, Tensor? pos0_tensor=None, "
       "float? scale=None) -> ()");

@@ -95,7 +95,7 @@ inline Launch label_mask(Plan& plan, Launch& attend, const AttentionProblem& pro
 }
 
 // Sends the results of `attend` to scratch memory, and gives the launch that merges the splits from there.
-inline Launch merge_through_scratch(Plan& plan, Launch& attend, const AttentionProblem& problem) {
+inline Launch merge_through_scratch(Plan& plan, Launch& attend, const AttentionProblem& problem, const Target& target) {
   const AttentionParams& whole = problem.params;
   const int64_t states = int64_t(problem.batch) * whole.heads * whole.tokens * plan.splits;
   const int64_t out_offset = reserve_scratch(plan, states * problem.constants.value_dim * kFloatBytes);
@@ -116,7 +116,7 @@ inline Launch merge_through_scratch(Plan& plan, Launch& attend, const AttentionP
                             .splits = plan.splits,
                             .value_dim = problem.constants.value_dim,
                             .writes_stats = whole.writes_stats};
-  Launch merge = plan_reduce({problem.element, problem.batch, merged}).launches.front();
+  Launch merge = plan_reduce({problem.element, problem.batch, merged}, target.on_trial).launches.front();
   bind_to_scratch(merge, Operand::split_out, out_offset);
   bind_to_scratch(merge, Operand::split_max, max_offset);
   bind_to_scratch(merge, Operand::split_sum, sum_offset);

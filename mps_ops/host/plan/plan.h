@@ -64,6 +64,17 @@ struct Plan {
   int64_t scratch_bytes = 0;
 };
 
+// A backward has the most: its three kernels, and two that label its mask.
+constexpr int kMaxCallVariants = 5;
+
+inline c10::SmallVector<Variant, kMaxCallVariants> variants_of(c10::ArrayRef<Plan> plans) {
+  c10::SmallVector<Variant, kMaxCallVariants> variants;
+  for (const Plan& plan : plans) {
+    for (const Launch& launch : plan.launches) variants.push_back(launch.variant);
+  }
+  return variants;
+}
+
 inline Grid within(Grid a, Grid b) { return {min_of(a.x, b.x), min_of(a.y, b.y), min_of(a.z, b.z)}; }
 
 // Cuts the grid into dispatches within both `largest` and the launch's command buffer, each with its own parameters.

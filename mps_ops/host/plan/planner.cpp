@@ -91,8 +91,10 @@ int choose_splits(const AttentionProblem& problem, const ChosenKernel& kernel, T
 
 // The launch of a kernel that walks steps. One that labels its mask goes into the plan first.
 Launch main_launch(Plan& plan, ChosenKernel kernel, const AttentionProblem& problem, const Target& target) {
+  const Variant* on_trial = find(target.on_trial, kernel.library.kernel);
+  if (on_trial) kernel.library = on_trial->library;
   const Tiles tiles = count_tiles(problem, kernel.library);
-  plan.splits = choose_splits(problem, kernel, tiles, target);
+  plan.splits = on_trial ? 1 + on_trial->library.partial : choose_splits(problem, kernel, tiles, target);
   kernel.library.formats = problem.formats;
   kernel.library.partial = problem.returns_splits || plan.splits > 1;
 
@@ -107,7 +109,9 @@ Launch main_launch(Plan& plan, ChosenKernel kernel, const AttentionProblem& prob
   const double products = products_of(kernel.library, ceil_div(std::max(tiles.keys, 1), plan.splits));
   launch.command_buffer =
       command_buffer_for(launch.grid, products + kProductsPerEntry * params.packing.sequences, target);
-  if (problem.constants.mask_storage && params.mask.column != 0 && tiles.keys >= kMinLabeledKeys) {
+  const bool is_worth_labels =
+      problem.constants.mask_storage && params.mask.column != 0 && tiles.keys >= kMinLabeledKeys;
+  if (on_trial ? find(target.on_trial, Kernel::mask_blocks) != nullptr : is_worth_labels) {
     plan.launches.push_back(label_mask(plan, launch, problem, target));
   }
   return launch;
@@ -119,7 +123,7 @@ Plan plan_attention(const AttentionProblem& problem, const Target& target, Plan 
   Launch attend = main_launch(plan, choose_kernel(problem, target.profile), problem, target);
   const bool merges = plan.splits > 1 && !problem.returns_splits;
   const std::optional<Launch> merge =
-      merges ? std::optional(merge_through_scratch(plan, attend, problem)) : std::nullopt;
+      merges ? std::optional(merge_through_scratch(plan, attend, problem, target)) : std::nullopt;
   plan.launches.push_back(attend);
   if (merge) plan.launches.push_back(*merge);
   return plan;
@@ -149,10 +153,11 @@ Plan plan_gradient(Kernel kernel, const AttentionProblem& problem, const Target&
   return plan;
 }
 
-Plan plan_reduce(const ReduceProblem& problem) {
+Plan plan_reduce(const ReduceProblem& problem, Variants on_trial) {
   using enum Operand;
   ReduceParams params = problem.params;
-  const Library library = reduce_library(problem);
+  const Variant* given = find(on_trial, Kernel::reduce);
+  const Library library = given ? given->library : reduce_library(problem);
   params.column_blocks = ceil_div(params.value_dim, library.value_width);
   return {{Launch{{library},
                   {int64_t(params.column_blocks) * params.tokens, params.heads, problem.batch},

@@ -13,10 +13,10 @@ struct AttentionProblem {
   int live_keys;  // a bound on the keys between a sequence's start and end
   Constants constants;
   Formats formats;
-  bool needs_tiles = false;  // rules out decode
-  int wanted_splits;         // 0 leaves it to the planner
-  bool returns_splits;       // the caller has set `splits` and `split_length`, and wants each split's state
-  AttentionParams params;    // the planner sets `row_tiles`, the labels, and `splits` unless the caller has
+  std::optional<Kernel> kernel = std::nullopt;  // decode or prefill, where the profile is not to choose
+  int wanted_splits;                            // 0 leaves it to the planner
+  bool returns_splits;     // the caller has set `splits` and `split_length`, and wants each split's state
+  AttentionParams params;  // the planner sets `row_tiles`, the labels, and `splits` unless the caller has
 };
 
 struct ReduceProblem {
@@ -42,7 +42,7 @@ Plan plan_attention(const AttentionProblem& problem, const Target& target, Plan 
 Plan plan_backward_rows(const AttentionProblem& problem);
 Plan plan_gradient(Kernel kernel, const AttentionProblem& problem, const Target& target);
 
-Plan plan_reduce(const ReduceProblem& problem);
+Plan plan_reduce(const ReduceProblem& problem, Variants on_trial = {});
 Plan plan_append(const AppendProblem& problem);
 Plan plan_probe();
 

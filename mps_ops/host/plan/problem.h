@@ -127,7 +127,8 @@ inline AttentionProblem problem_of(const AttentionCall& call, const AttentionRes
                         .is_ring = kv.is_ring(),
                         .is_packed = call.packed.has_value(),
                         .has_dropout = call.dropout.seed.defined(),
-                        .page_size = page_size_of(kv)},
+                        .page_size = page_size_of(kv),
+                        .commits_length = call.committed_length.defined()},
           .formats = kv.formats(),
           .wanted_splits = call.wanted_splits,
           .returns_splits = call.fixed_splits.has_value(),
@@ -166,6 +167,7 @@ inline AttentionProblem problem_of(Kernel kernel, const BackwardCall& call, cons
   } else if (kernel == Kernel::backward_dq) {
     params.out = strides_of(gradients.q, 0);
     problem.constants.stores_grad_logits = gradients.scores.defined() && gradients.scores.numel() > 0;
+    params.band_keys = gradients.scores.defined() ? int(gradients.scores.size(3)) : 0;
   } else {
     params.out = strides_of(gradients.k, 0);
     params.grad_v = strides_of(gradients.v, 0);
@@ -176,7 +178,7 @@ inline AttentionProblem problem_of(Kernel kernel, const BackwardCall& call, cons
 }
 
 inline ReduceProblem problem_of(const ReduceCall& call) {
-  return {.element = Type::float32,
+  return {.element = type_of(call.out),
           .batch = 1,
           .params = {.out = {0, call.out.stride(0), 0, call.out.stride(1)},
                      .heads = int(call.split_out.size(0)),
@@ -209,6 +211,8 @@ inline AppendProblem problem_of(const AppendCall& call) {
                      .v_cache = strides(kv.v.data),
                      .k_exponents = strides_of(kv.k.exponents, 0),
                      .v_exponents = strides_of(kv.v.exponents, 0),
+                     .cosines = strides_of(call.rotary.cosines, 2),
+                     .sines = strides_of(call.rotary.sines, 2),
                      .position = source_of(kv.len),
                      .paging = paging_of(kv),
                      .rotary = rotary_of(call.rotary),

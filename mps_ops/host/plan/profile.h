@@ -77,6 +77,7 @@ struct Target {
   const Profile& profile;
   int cores;
   std::shared_ptr<const Profile> owner = {};  // of a profile that is not built in
+  Variants on_trial = {};                     // in the check on first use, the plan must launch these very variants
 };
 
 const Profile& apple_profile();

@@ -147,8 +147,9 @@ inline ChosenKernel choose_tiling(Kernel kernel, const AttentionProblem& problem
 // Decode or prefill. The library is not yet marked as partial.
 inline ChosenKernel choose_kernel(const AttentionProblem& problem, const Profile& profile) {
   // Returned splits promise float32 throughout, and matrix tiles may round the weights.
-  const bool wants_tiles = problem.needs_tiles || (!problem.returns_splits &&
-                                                   query_rows(problem) > profile.decode_rows[precision_of(problem)]);
+  const bool has_many_rows =
+      !problem.returns_splits && query_rows(problem) > profile.decode_rows[precision_of(problem)];
+  const bool wants_tiles = problem.kernel ? problem.kernel == Kernel::prefill : has_many_rows;
   const bool takes_tiles = wants_tiles && find_rule(profile.rules.at(Kernel::prefill), problem) >= 0;
   return choose_tiling(takes_tiles ? Kernel::prefill : Kernel::decode, problem, profile);
 }

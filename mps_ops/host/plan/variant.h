@@ -1,6 +1,7 @@
 // One specialization of a kernel, and the Metal source that goes with it.
 #pragma once
 
+#include <c10/util/ArrayRef.h>
 #include <c10/util/Exception.h>
 #include <c10/util/StringUtil.h>
 
@@ -73,6 +74,16 @@ struct Variant {
   Constants constants = {};
 };
 
+using Variants = c10::ArrayRef<Variant>;
+
+// The first of that kernel, or null.
+inline const Variant* find(Variants variants, Kernel kernel) {
+  for (const Variant& variant : variants) {
+    if (variant.library.kernel == kernel) return &variant;
+  }
+  return nullptr;
+}
+
 // Goes by every byte, so that a new field cannot be left out of a cache's key.
 struct ByBytes {
   template <typename Key>
@@ -134,6 +145,9 @@ inline Variant variant_from(const std::vector<int64_t>& words) {
   return variant;
 }
 
+// A declared bound of 32 threads is reported to make Apple's compiler corrupt tiles and break barriers.
+constexpr int kMinThreadBound = 64;
+
 // A source file with its includes inlined, by its name. The build generates the definition.
 const char* embedded_source(std::string_view name);
 
@@ -149,6 +163,7 @@ inline std::string source_of(const Library& library) {
   define("VALUE_FORMAT", library.formats.value);
   define("COPIES_CHUNKS", int(library.element == Type::chunk));
   define("THREADS", library.threads);
+  define("THREAD_BOUND", max_of(library.threads, kMinThreadBound));
   define("THREADGROUP_BYTES", library.threadgroup_bytes);
   define("KEY_WIDTH", library.key_width);
   define("VALUE_WIDTH", library.value_width);

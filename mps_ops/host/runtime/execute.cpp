@@ -6,8 +6,7 @@
 #include "cpu/cpu.h"
 #include "host/plan/problem.h"
 #include "host/plan/tiling.h"
-#include "host/runtime/gpu.h"
-#include "host/runtime/probe.h"
+#include "host/runtime/first_use.h"
 
 namespace fm {
 namespace {
@@ -43,6 +42,7 @@ Operands operands_of(const AttentionCall& call, const AttentionResults& results)
   operands.set(Operand::sinks, call.scoring.sinks);
   operands.set(Operand::slopes, call.scoring.slopes);
   operands.set(Operand::seed, call.dropout.seed);
+  operands.set(Operand::committed_length, call.committed_length);
   if (call.packed) {
     operands.set(Operand::query_starts, call.packed->query_starts.per_row);
     operands.set(Operand::key_starts, call.packed->key_starts.per_row);
@@ -50,15 +50,22 @@ Operands operands_of(const AttentionCall& call, const AttentionResults& results)
   return operands;
 }
 
-void run_with_scratch(const Plan& plan, Operands operands, at::Device device) {
-  for (const Launch& launch : plan.launches) {
-    if (launch.variant.library.lowering == Lowering::apple) require_apple_lane_layout(device);
+// A sample is too small to have some constants by itself, such as a large page size.
+void run(Plan& plan, Operands operands, at::Device device, Variants on_trial = {}) {
+  for (Launch& launch : plan.launches) {
+    if (const Variant* tried = find(on_trial, launch.variant.library.kernel))
+      launch.variant.constants = tried->constants;
   }
   // Freeing this once the launches are queued is safe: the allocator reuses it only for later work on the stream.
   const at::Tensor scratch =
       plan.scratch_bytes ? at::empty({plan.scratch_bytes}, at::TensorOptions(device).dtype(at::kByte)) : at::Tensor();
   operands.set(Operand::scratch, scratch);
   gpu_for(device).run(plan, operands, device);
+}
+
+void check_and_run(Plan plan, const Operands& operands, at::Device device, Variants on_trial = {}) {
+  if (on_trial.empty()) refuse(fault_in(variants_of(plan), device));
+  run(plan, operands, device, on_trial);
 }
 
 // Where a plan writes a gradient: to the gradient itself, or to a float32 term for each split.
@@ -77,46 +84,61 @@ void redo_decode_on_tiles(BackwardCall& call, const Target& target) {
     *result = at::empty_like(*result, at::MemoryFormat::Contiguous);
   }
   AttentionProblem problem = problem_of(call.forward, call.results);
-  problem.needs_tiles = true;
-  run_with_scratch(plan_attention(problem, target), operands_of(call.forward, call.results), device);
+  problem.kernel = Kernel::prefill;
+  Plan plan = plan_sound_attention(problem, device);
+  run(plan, operands_of(call.forward, call.results), device);
   if (!is_readable_in_place(call.results.out)) call.results.out = readable_copy(call.results.out);
 }
 
-void differentiate_on_gpu(BackwardCall& call, const Gradients& gradients) {
+void differentiate_on_gpu(BackwardCall& call, const Gradients& gradients, Variants on_trial) {
   const at::Device device = call.grad_out.device();
-  const Target target = target_for(device);
-  redo_decode_on_tiles(call, target);
-  const auto problem = [&](Kernel kernel) { return problem_of(kernel, call, gradients); };
+  Target target = target_for(device);
+  target.on_trial = on_trial;
+  if (on_trial.empty()) redo_decode_on_tiles(call, target);
+  const auto plan_if = [&](bool is_wanted, Kernel kernel) {
+    return is_wanted ? plan_gradient(kernel, problem_of(kernel, call, gradients), target) : Plan();
+  };
+  std::array plans = {plan_backward_rows(problem_of(Kernel::backward_rows, call, gradients)),
+                      plan_if(gradients.q.defined(), Kernel::backward_dq),
+                      plan_if(gradients.k.defined() && gradients.k.numel() > 0, Kernel::backward_dkv)};
+  if (on_trial.empty()) refuse(fault_in(variants_of(plans), device));
+  auto& [rows, dq, dkv] = plans;
+
   const at::Tensor records = at::empty({gradients.row_delta.numel(), kChunkBytes / 4}, gradients.row_delta.options());
   Operands operands = operands_of(call.forward, call.results);
   operands.set(Operand::grad_out, call.grad_out);
   operands.set(Operand::grad_lse, call.grad_lse);
   operands.set(Operand::records, records);
   operands.set(Operand::row_delta, gradients.row_delta);
-  run_with_scratch(plan_backward_rows(problem(Kernel::backward_rows)), operands, device);
+  run(rows, operands, device, on_trial);
 
-  if (gradients.q.defined()) {
-    const Plan plan = plan_gradient(Kernel::backward_dq, problem(Kernel::backward_dq), target);
-    const at::Tensor q = terms_of(gradients.q, plan.splits);
+  if (!dq.launches.empty()) {
+    const at::Tensor q = terms_of(gradients.q, dq.splits);
     operands.set(Operand::grad_q, q);
     operands.set(Operand::grad_logits, gradients.scores);
-    run_with_scratch(plan, operands, device);
-    if (plan.splits > 1) gradients.q.copy_(q.sum(3));
+    run(dq, operands, device, on_trial);
+    if (dq.splits > 1) gradients.q.copy_(q.sum(3));
   }
-  if (gradients.k.defined() && gradients.k.numel() > 0) {
-    const Plan plan = plan_gradient(Kernel::backward_dkv, problem(Kernel::backward_dkv), target);
-    const at::Tensor k = terms_of(gradients.k, plan.splits), v = terms_of(gradients.v, plan.splits);
+  if (!dkv.launches.empty()) {
+    const at::Tensor k = terms_of(gradients.k, dkv.splits), v = terms_of(gradients.v, dkv.splits);
     operands.set(Operand::grad_k, k);
     operands.set(Operand::grad_v, v);
-    run_with_scratch(plan, operands, device);
-    if (plan.splits > 1) gradients.k.copy_(k.sum(3));
-    if (plan.splits > 1) gradients.v.copy_(v.sum(3));
+    run(dkv, operands, device, on_trial);
+    if (dkv.splits > 1) gradients.k.copy_(k.sum(3));
+    if (dkv.splits > 1) gradients.v.copy_(v.sum(3));
   }
+}
+
+Plan plan_trial(AttentionProblem problem, at::Device device, Variants on_trial) {
+  Target target = target_for(device);
+  target.on_trial = on_trial;
+  problem.kernel = find(on_trial, Kernel::prefill) ? Kernel::prefill : Kernel::decode;
+  return plan_attention(problem, target);
 }
 
 }  // namespace
 
-void execute(AttentionCall call, const AttentionResults& results) {
+void execute(AttentionCall call, const AttentionResults& results, Variants on_trial) {
   if (results.out.numel() == 0) return;
   if (!is_readable_in_place(call.q)) call.q = readable_copy(call.q);
   // A cache's free slots are not worth copying.
@@ -129,10 +151,12 @@ void execute(AttentionCall call, const AttentionResults& results) {
   const at::Device device = call.q.device();
   if (device.is_cpu()) return cpu::attend(call, results);
 
-  run_with_scratch(plan_attention(problem_of(call, results), target_for(device)), operands_of(call, results), device);
+  const AttentionProblem problem = problem_of(call, results);
+  Plan plan = on_trial.empty() ? plan_sound_attention(problem, device) : plan_trial(problem, device, on_trial);
+  run(plan, operands_of(call, results), device, on_trial);
 }
 
-void execute(BackwardCall call, const Gradients& gradients) {
+void execute(BackwardCall call, const Gradients& gradients, Variants on_trial) {
   if (call.grad_out.numel() == 0) {
     for (const at::Tensor& gradient : {gradients.k, gradients.v}) {
       if (gradient.defined()) gradient.zero_();
@@ -143,10 +167,10 @@ void execute(BackwardCall call, const Gradients& gradients) {
        {&call.forward.q, &call.forward.kv.k.data, &call.forward.kv.v.data, &call.grad_out, &call.results.out}) {
     if (!is_readable_in_place(*rows)) *rows = readable_copy(*rows);
   }
-  call.grad_out.is_cpu() ? cpu::differentiate(call, gradients) : differentiate_on_gpu(call, gradients);
+  call.grad_out.is_cpu() ? cpu::differentiate(call, gradients) : differentiate_on_gpu(call, gradients, on_trial);
 }
 
-void execute(const ReduceCall& call) {
+void execute(const ReduceCall& call, Variants on_trial) {
   if (call.out.numel() == 0) return;
   const at::Device device = call.out.device();
   if (device.is_cpu()) return cpu::reduce(call);
@@ -156,10 +180,10 @@ void execute(const ReduceCall& call) {
   operands.set(Operand::split_max, call.split_max);
   operands.set(Operand::split_sum, call.split_sum);
   operands.set(Operand::out, call.out);
-  gpu_for(device).run(plan_reduce(problem_of(call)), operands, device);
+  check_and_run(plan_reduce(problem_of(call), on_trial), operands, device, on_trial);
 }
 
-void execute(const AppendCall& call) {
+void execute(const AppendCall& call, Variants on_trial) {
   const at::Device device = call.k_new.device();
   if (device.is_cpu()) return cpu::append(call);
   if (call.k_new.numel() == 0) {
@@ -171,7 +195,7 @@ void execute(const AppendCall& call) {
   }
   Operands operands;
   add_operands(operands, call);
-  gpu_for(device).run(plan_append(problem_of(call)), operands, device);
+  check_and_run(plan_append(problem_of(call)), operands, device, on_trial);
 }
 
 // A step happens whole or not at all. A GPU gets it as one plan, so whatever can fail does so before the first launch.
@@ -189,14 +213,14 @@ void execute(StepCall call, const AttentionResults& results) {
     if (attend) execute(std::move(*attend), results);
     return;
   }
+  if (attend) attend->committed_length = call.length;
   Operands operands = attend ? operands_of(*attend, results) : Operands();
   add_operands(operands, append);
   operands.set(Operand::committed_length, call.length);
   const Plan appending = plan_append(problem_of(append));
-  if (!attend) return gpu_for(device).run(with_commit(appending), operands, device);
-  AttentionProblem problem = problem_of(*attend, results);
-  problem.constants.commits_length = true;
-  run_with_scratch(plan_attention(problem, target_for(device), appending), operands, device);
+  if (!attend) return check_and_run(with_commit(appending), operands, device);
+  Plan plan = plan_sound_attention(problem_of(*attend, results), device, appending);
+  run(plan, operands, device);
 }
 
 }  // namespace fm

@@ -2,13 +2,15 @@
 #pragma once
 
 #include "host/call.h"
+#include "host/plan/variant.h"
 
 namespace fm {
 
-void execute(AttentionCall call, const AttentionResults& results);
-void execute(BackwardCall call, const Gradients& gradients);
-void execute(const ReduceCall& call);
-void execute(const AppendCall& call);
+// Only the check on first use gives `on_trial`. A GPU then launches those variants, unchecked.
+void execute(AttentionCall call, const AttentionResults& results, Variants on_trial = {});
+void execute(BackwardCall call, const Gradients& gradients, Variants on_trial = {});
+void execute(const ReduceCall& call, Variants on_trial = {});
+void execute(const AppendCall& call, Variants on_trial = {});
 void execute(StepCall call, const AttentionResults& results);
 
 }  // namespace fm

@@ -24,12 +24,16 @@ class Operands {
   std::array<const at::Tensor*, size_t(Operand::count)> tensors_ = {};
 };
 
+// What a GPU was seen to get wrong, in words, if anything.
+using Fault = std::optional<std::string>;
+
 class Gpu {
  public:
   virtual ~Gpu() = default;
 
   virtual std::string name(at::Device device) = 0;
   virtual Target target(at::Device device) = 0;
+  virtual std::string compiler_version() = 0;  // changes whenever the same source may compile to other code
 
   // Queues the launches on PyTorch's current stream, without waiting. If any fails to compile, none is queued.
   virtual void run(const Plan& plan, const Operands& operands, at::Device device) = 0;

@@ -12,10 +12,10 @@
 
 namespace fm {
 
-// Raises if the layout differs. Its first success waits for the GPU, and later calls return at once.
-inline void require_apple_lane_layout(c10::Device device) {
+// Its first success waits for the GPU, and later calls return at once.
+inline Fault fault_in_lane_layout(c10::Device device) {
   static std::array<std::atomic<bool>, c10::COMPILE_TIME_MAX_DEVICE_TYPES> confirmed = {};
-  if (confirmed[size_t(device.type())]) return;
+  if (confirmed[size_t(device.type())]) return {};
 
   const at::Tensor elements = at::empty({kBlock * kBlock}, at::TensorOptions(device).dtype(at::kFloat));
   Operands operands;
@@ -24,12 +24,12 @@ inline void require_apple_lane_layout(c10::Device device) {
   const at::Tensor found = elements.cpu();
   for (int index = 0; index < kBlock * kBlock; ++index) {
     const float element = elements_of<float>(found)[index];
-    TORCH_CHECK(element == float(index),
-                "fm_attn: this GPU spreads a simdgroup_matrix over its lanes in a layout that ",
-                "the prefill kernel does not know (element ", element, " is where ", index, " should be). Please ",
-                "report this, with the output of `python -m torch_fm_attn check`.");
+    if (element == float(index)) continue;
+    return c10::str("this GPU spreads a simdgroup_matrix over its lanes in a layout that the kernels do not know ",
+                    "(element ", element, " is where ", index, " should be)");
   }
   confirmed[size_t(device.type())] = true;
+  return {};
 }
 
 }  // namespace fm

@@ -138,7 +138,7 @@ struct AttentionParams {
   int split_length;  // 0 divides the live keys evenly
   int writes_stats;
   int has_grad_lse;
-  int unused;
+  int band_keys;  // in a row of the logits' gradient
   ScoreParams score;
 };
 
@@ -168,7 +168,7 @@ struct ReduceParams {
   int writes_stats;
 };
 
-// The tables are dense, [positions, pairs].
+// The tables are [positions, pairs].
 struct RotaryParams {
   int pairs;  // 0 for no rotation
   int positions;
@@ -186,6 +186,8 @@ struct AppendParams {
   Strides v_cache;
   Strides k_exponents;
   Strides v_exponents;
+  Strides cosines;  // by token and column
+  Strides sines;
   LengthSource position;
   Paging paging;
   RotaryParams rotary;
@@ -207,7 +209,7 @@ static_assert(sizeof(Packing) == 2 * 16 + 4 * 4, "Packing is padded");
 static_assert(sizeof(AttentionParams) == 16 + 12 * 32 + 3 * 16 + 48 + 20 * 4, "AttentionParams is padded");
 static_assert(sizeof(LabelParams) == 16 + 2 * 32 + 8 * 4, "LabelParams is padded");
 static_assert(sizeof(ReduceParams) == 16 + 32 + 6 * 4, "ReduceParams is padded");
-static_assert(sizeof(AppendParams) == 16 + 6 * 32 + 2 * 16 + 10 * 4, "AppendParams is padded");
+static_assert(sizeof(AppendParams) == 16 + 8 * 32 + 2 * 16 + 10 * 4, "AppendParams is padded");
 
 // Tiles are made of square blocks of this size.
 FM_CONST int kBlock = 8;

@@ -54,6 +54,11 @@ struct Visibility {
   FM_FUNC Span keys_of_any(Span tokens) const { return Span{keys_of(tokens.begin).begin, keys_of(tokens.end - 1).end}; }
   FM_FUNC Span keys_of_all(Span tokens) const { return Span{keys_of(tokens.end - 1).begin, keys_of(tokens.begin).end}; }
 
+  // The first of `width` slots that hold every key which the tokens see, given that they see no more than that many.
+  FM_FUNC int first_of_band(int width, int slots) const {
+    return max_of(min_of(first_position - window.left, slots - width), 0);
+  }
+
   // The other way round, for stored keys. The results may extend past the sequence's tokens.
   FM_FUNC Span tokens_seeing(int key) const {
     return Span{key - window.right, key + window.left + 1}.counted_from(first_position);

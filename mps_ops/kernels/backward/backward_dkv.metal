@@ -41,11 +41,11 @@ FM_FUNC TermTiles differentiate_tile(const thread ScoreTile& scores, const threa
   return tiles;
 }
 
-[[kernel, max_total_threads_per_threadgroup(FM_THREADS)]] void backward_dkv(FM_THREAD_POSITION, FM_INPUT_ARGUMENTS,
-                                                                            const device Chunk* grad_out,
-                                                                            const device Chunk* records,
-                                                                            device Output* grad_k,
-                                                                            device Output* grad_v) {
+[[kernel, max_total_threads_per_threadgroup(FM_THREAD_BOUND)]] void backward_dkv(FM_THREAD_POSITION, FM_INPUT_ARGUMENTS,
+                                                                                 const device Chunk* grad_out,
+                                                                                 const device Chunk* records,
+                                                                                 device Output* grad_k,
+                                                                                 device Output* grad_v) {
   FM_THREADGROUP_STORAGE(PairArea, area);
   const KeyWork key_work = find_key_work(params, FM_OPTIONAL_INPUTS, group_in_dispatch, lane);
   const thread Work& work = key_work.work;

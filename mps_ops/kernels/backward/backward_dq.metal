@@ -15,6 +15,8 @@ struct OwnRecords {
 FM_FUNC ScoreTile differentiate_tile(const thread ScoreTile& scores, const thread ScoreTile& biased,
                                      const thread ScoreTile& grad_weights, const thread OwnRecords& records,
                                      device float* grad_logits, const thread Work& work, int first, TileLane place) {
+  const int band_keys = work.params->band_keys;
+  const int first_of_band = work.visibility.first_of_band(band_keys, work.params->key_limit);
   ScoreTile grad_products;
   FM_EACH (row, kRowBlocks) {
     FM_EACH (block, kKeyBlocks) {
@@ -24,7 +26,7 @@ FM_FUNC ScoreTile differentiate_tile(const thread ScoreTile& scores, const threa
                                           grad_weights.at[row][block][nth], records.of[row], key, work);
         grad_products.at[row][block][nth] = terms.grad_product;
         if (stores_grad_logits != 0 && place.row(row) < work.rows.end && work.keys.holds(key)) {
-          grad_logits[int64_t(work.flat_row(place.row(row))) * work.params->key_limit + key] = terms.grad_logit;
+          grad_logits[int64_t(work.flat_row(place.row(row))) * band_keys + key - first_of_band] = terms.grad_logit;
         }
       }
     }
@@ -32,11 +34,11 @@ FM_FUNC ScoreTile differentiate_tile(const thread ScoreTile& scores, const threa
   return grad_products;
 }
 
-[[kernel, max_total_threads_per_threadgroup(FM_THREADS)]] void backward_dq(FM_THREAD_POSITION, FM_INPUT_ARGUMENTS,
-                                                                           const device Chunk* grad_out,
-                                                                           const device Chunk* records,
-                                                                           device Output* grad_q,
-                                                                           device float* grad_logits) {
+[[kernel, max_total_threads_per_threadgroup(FM_THREAD_BOUND)]] void backward_dq(FM_THREAD_POSITION, FM_INPUT_ARGUMENTS,
+                                                                                const device Chunk* grad_out,
+                                                                                const device Chunk* records,
+                                                                                device Output* grad_q,
+                                                                                device float* grad_logits) {
   FM_THREADGROUP_STORAGE(PairArea, area);
   const Work work = find_work(params, FM_OPTIONAL_INPUTS, group_in_dispatch, lane, kTileKeys);
   if (work.rows.size() == 0) return;

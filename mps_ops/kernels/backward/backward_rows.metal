@@ -16,7 +16,7 @@ FM_FUNC float dot_of_rows(QueryRows left, QueryRows right, int row, uint lane) {
   return sum;
 }
 
-[[kernel, max_total_threads_per_threadgroup(FM_THREADS)]] void backward_rows(
+[[kernel, max_total_threads_per_threadgroup(FM_THREAD_BOUND)]] void backward_rows(
     FM_THREAD_POSITION, FM_INPUT_ARGUMENTS, const device Chunk* grad_out, device Chunk* records,
     const device Chunk* out, const device float* row_max, const device float* row_log_sum, const device float* grad_lse,
     device float* row_delta) {

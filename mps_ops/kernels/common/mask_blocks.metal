@@ -18,10 +18,10 @@ FM_FUNC uint bits_of_any_lane(uint bits) {
 }
 
 // The grid is (pair of words, row tile, batch row and key/value head).
-[[kernel, max_total_threads_per_threadgroup(FM_THREADS)]] void mask_blocks(FM_THREAD_POSITION,
-                                                                           const constant LabelParams& params,
-                                                                           const device uchar* mask,
-                                                                           device uint* labels) {
+[[kernel, max_total_threads_per_threadgroup(FM_THREAD_BOUND)]] void mask_blocks(FM_THREAD_POSITION,
+                                                                                const constant LabelParams& params,
+                                                                                const device uchar* mask,
+                                                                                device uint* labels) {
   FM_THREADGROUP_STORAGE(LabelArea, area);
   const Group group = place_in_grid(params.origin, group_in_dispatch);
   const int batch = group.z / params.kv_heads;

@@ -2,7 +2,7 @@
 // one split of a head's keys and values through registers, once for the whole query group.
 #include "kernels/forward/lane_group_merge.h"
 
-[[kernel, max_total_threads_per_threadgroup(FM_THREADS)]] void decode(FM_THREAD_POSITION, FM_ATTENTION_ARGUMENTS) {
+[[kernel, max_total_threads_per_threadgroup(FM_THREAD_BOUND)]] void decode(FM_THREAD_POSITION, FM_ATTENTION_ARGUMENTS) {
   FM_THREADGROUP_STORAGE(MergeArea, merge_area);
   const uint thread_index = simdgroup * uint(kSimdWidth) + lane;
   commit_length(committed_length, kv_len, place_in_grid(params.origin, group_in_dispatch), thread_index);

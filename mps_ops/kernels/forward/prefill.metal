@@ -19,7 +19,8 @@ struct StagingArea {
 static_assert(sizeof(StagingArea) == FM_THREADGROUP_BYTES, "the planner counts threadgroup memory differently");
 static_assert(!(kSharedBuffer && Transfer::kWritesAtStart), "this lowering would overwrite a tile in use");
 
-[[kernel, max_total_threads_per_threadgroup(FM_THREADS)]] void prefill(FM_THREAD_POSITION, FM_ATTENTION_ARGUMENTS) {
+[[kernel, max_total_threads_per_threadgroup(FM_THREAD_BOUND)]] void prefill(FM_THREAD_POSITION,
+                                                                            FM_ATTENTION_ARGUMENTS) {
   FM_THREADGROUP_STORAGE(StagingArea, staging);
   const uint thread_index = simdgroup * uint(kSimdWidth) + lane;
   commit_length(committed_length, kv_len, place_in_grid(params.origin, group_in_dispatch), thread_index);

@@ -57,7 +57,7 @@ FM_FUNC void fold_batch(thread SoftmaxState& state, thread Columns& total, Split
 }
 
 // The grid is (token and block of columns, head, batch row).
-[[kernel, max_total_threads_per_threadgroup(FM_THREADS)]] void reduce(
+[[kernel, max_total_threads_per_threadgroup(FM_THREAD_BOUND)]] void reduce(
     FM_THREAD_POSITION, const constant ReduceParams& params, const device float* split_out,
     const device float* split_max, const device float* split_sum, device Element* out, device float* row_max,
     device float* row_log_sum) {

@@ -34,7 +34,7 @@ FM_FUNC Row<Pointer> row_in(Pointer tensor, const constant Strides& strides, int
 }
 
 // The grid is (tokens, key/value head, batch row).
-[[kernel, max_total_threads_per_threadgroup(FM_THREADS)]] void kv_append(
+[[kernel, max_total_threads_per_threadgroup(FM_THREAD_BOUND)]] void kv_append(
     FM_THREAD_POSITION, const constant AppendParams& params, const device Element* k_new, const device Element* v_new,
     const device int* position, device StoredKey* k_cache, device StoredValue* v_cache, device uchar* k_exponents,
     device uchar* v_exponents, const device int* block_table, const device uchar* cosines, const device uchar* sines,
@@ -51,7 +51,7 @@ FM_FUNC Row<Pointer> row_in(Pointer tensor, const constant Strides& strides, int
   KeyWriter::write(row_in(k_cache, params.k_cache, to.batch, head, to.slot),
                    row_in(k_exponents, params.k_exponents, to.batch, head, to.slot),
                    row_in(k_new, params.k_new, group.z, head, token), params.key_columns,
-                   find_angles(params.rotary, cosines, sines, first, token), lane);
+                   find_angles(params, cosines, sines, first, token), lane);
   ValueWriter::write(row_in(v_cache, params.v_cache, to.batch, head, to.slot),
                      row_in(v_exponents, params.v_exponents, to.batch, head, to.slot),
                      row_in(v_new, params.v_new, group.z, head, token), params.value_columns, no_angles(cosines), lane);

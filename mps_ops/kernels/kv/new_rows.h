@@ -13,25 +13,38 @@ struct Row {
 
 using NewRow = Row<const device Element*>;
 
-// One token's row of the rotary tables. A position that they lack gives NaN.
-struct Angles {
-  const device uchar* cosines;
-  const device uchar* sines;
+// One token's row of a rotary table.
+struct TableRow {
+  const device uchar* table;
   int64_t first;
+  int64_t stride;
+};
+
+// A position that the tables lack gives NaN.
+struct Angles {
+  TableRow cosines;
+  TableRow sines;
   int pairs;  // of columns that are rotated
   int storage;
   bool is_interleaved;
   bool is_known;
 };
 
-FM_FUNC Angles no_angles(const device uchar* unused) { return Angles{unused, unused, 0, 0, kAbsent, false, true}; }
+FM_FUNC Angles no_angles(const device uchar* unused) {
+  return Angles{TableRow{unused, 0, 0}, TableRow{unused, 0, 0}, 0, kAbsent, false, true};
+}
 
-FM_FUNC Angles find_angles(const constant RotaryParams& rotary, const device uchar* cosines, const device uchar* sines,
+FM_FUNC Angles find_angles(const constant AppendParams& params, const device uchar* cosines, const device uchar* sines,
                            int64_t first_position, int token) {
+  const constant RotaryParams& rotary = params.rotary;
   const int ahead = token * rotary.step;
   const bool is_known = 0 <= first_position && first_position < rotary.positions - ahead;
-  return Angles{cosines,      sines,          is_known ? (first_position + ahead) * rotary.pairs : 0,
-                rotary.pairs, rotary.storage, rotary.is_interleaved != 0,
+  const int64_t position = is_known ? first_position + ahead : 0;
+  return Angles{TableRow{cosines, position * params.cosines.token, params.cosines.column},
+                TableRow{sines, position * params.sines.token, params.sines.column},
+                rotary.pairs,
+                rotary.storage,
+                rotary.is_interleaved != 0,
                 is_known};
 }
 
@@ -53,6 +66,10 @@ struct Writer<kPlain> {
 
 #else
 
+FM_FUNC float entry_of(TableRow row, int pair, int storage) {
+  return read_number(row.table, row.first + pair * row.stride, storage);
+}
+
 FM_FUNC float rotated(NewRow row, int column, Angles angles) {
   const float own = float(*row.at(column));
   if (column >= 2 * angles.pairs) return own;
@@ -61,8 +78,8 @@ FM_FUNC float rotated(NewRow row, int column, Angles angles) {
   const int distance = angles.is_interleaved ? 1 : angles.pairs;
   const int pair = angles.is_interleaved ? column / 2 : is_first ? column : column - distance;
   const float partner = is_first ? -float(*row.at(column + distance)) : float(*row.at(column - distance));
-  return fma(own, read_number(angles.cosines, angles.first + pair, angles.storage),
-             partner * read_number(angles.sines, angles.first + pair, angles.storage));
+  return fma(own, entry_of(angles.cosines, pair, angles.storage),
+             partner * entry_of(angles.sines, pair, angles.storage));
 }
 
 template <>

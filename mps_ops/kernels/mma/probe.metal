@@ -8,9 +8,9 @@ struct ProbeArea {
 
 static_assert(sizeof(ProbeArea) == FM_THREADGROUP_BYTES, "the planner counts threadgroup memory differently");
 
-[[kernel, max_total_threads_per_threadgroup(FM_THREADS)]] void probe(FM_THREAD_POSITION,
-                                                                     const constant ProbeParams& params,
-                                                                     device float* elements) {
+[[kernel, max_total_threads_per_threadgroup(FM_THREAD_BOUND)]] void probe(FM_THREAD_POSITION,
+                                                                          const constant ProbeParams& params,
+                                                                          device float* elements) {
   FM_THREADGROUP_STORAGE(ProbeArea, area);
   FM_EACH (nth, 2) area.counting[2 * int(lane) + nth] = float(2 * int(lane) + nth);
   sync_threadgroup();

@@ -9,6 +9,7 @@ from .source import Source
 
 BUFFER_SLOTS = 31
 DEFAULT_MAX_THREADS = "1024"
+MIN_MAX_THREADS = 64
 
 # The fields of ThreadState in runner/kernel_abi.h.
 POSITION_ATTRIBUTES = (
@@ -78,6 +79,8 @@ def entry_point(source: Source, kernel: KernelDefinition) -> str:
         for position, buffer in enumerate(buffers)
         for other in buffers[:position]
     ]
+    reason = f"a bound of fewer than {MIN_MAX_THREADS} threads is reported to miscompile"
+    checks.append(f'static_assert({_max_threads(source, kernel)} >= {MIN_MAX_THREADS}, "{reason}");')
     descriptions = "".join(
         f'simulator::Buffer<{buffer.type}>::describe("{buffer.name}", {buffer.index}, '
         f"{int('constant' in _words(buffer.type))}),\n"

@@ -1,4 +1,5 @@
-// NSString and NSError. As in Apple's Foundation, the state lives in private subclasses.
+// NSString, NSProcessInfo and NSError. As in Apple's Foundation, the state lives in private subclasses.
+#include "frameworks/gpu.h"
 #include "frameworks/objects.h"
 #include "runner/fault.h"
 
@@ -24,6 +25,17 @@
 @implementation SimulatedString
 - (const char*)UTF8String {
   return text.c_str();
+}
+@end
+
+@implementation NSProcessInfo
++ (NSProcessInfo*)processInfo {
+  return [[NSProcessInfo new] autorelease];
+}
+
+- (NSString*)operatingSystemVersionString {
+  const std::string version = "Version " + std::to_string(simulator::macos_version()) + ".0 (Build simulated)";
+  return [NSString stringWithUTF8String:version.c_str()];
 }
 @end
 

@@ -13,6 +13,11 @@
 @property(readonly) const char* UTF8String;
 @end
 
+@interface NSProcessInfo : NSObject
++ (NSProcessInfo*)processInfo;
+@property(readonly, copy) NSString* operatingSystemVersionString;
+@end
+
 @interface NSError : NSObject
 @property(readonly, copy) NSString* localizedDescription;
 @end

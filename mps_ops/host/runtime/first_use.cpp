@@ -1,0 +1,125 @@
+#include "host/runtime/first_use.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/hash.h>
+#include <torch/library.h>
+
+#include <filesystem>
+#include <fstream>
+#include <mutex>
+#include <unordered_map>
+
+#include "host/runtime/probe.h"
+#include "host/runtime/trial.h"
+
+namespace fm {
+namespace {
+
+constexpr const char* kRequestForReport = "Please report this, with the output of `python -m torch_fm_attn check`.";
+
+// The variants of one call. The others are zero.
+struct TrialKey {
+  int device;
+  std::array<Variant, kMaxCallVariants> variants = {};
+
+  TrialKey(Variants given, at::Device on) : device(int(on.type()) << 8 | on.index()) {
+    std::copy(given.begin(), given.end(), variants.begin());
+  }
+};
+
+struct Verdicts {
+  std::array<std::atomic<bool>, c10::COMPILE_TIME_MAX_DEVICE_TYPES> are_wanted = {};
+  std::mutex mutex;              // held through a trial, so that no other thread uses its variants meanwhile
+  std::filesystem::path folder;  // with an empty file for each pass. It is named for the build, and so for the source.
+  std::unordered_map<TrialKey, Fault, ByBytes, ByBytes> found;
+};
+
+Verdicts& verdicts = *new Verdicts;  // never destroyed: other threads may still run while the process exits
+
+Fault fault_unless_passed_before(const TrialKey& key, Variants variants, at::Device device) {
+  Gpu& gpu = gpu_for(device);
+  const std::string identity = c10::str(gpu.name(device), gpu.compiler_version(), ByBytes::bytes_in(key));
+  const std::filesystem::path pass = verdicts.folder / c10::sha1(identity).str();
+  if (std::ifstream(pass)) return {};
+  if (Fault fault = fault_in_trials(variants, device)) return fault;
+  std::error_code ignored;  // a pass that cannot be stored only costs the next process a trial
+  std::filesystem::create_directories(verdicts.folder, ignored);
+  std::ofstream{pass};
+  return {};
+}
+
+Fault known_fault_in(Variants variants, at::Device device) {
+  if (!verdicts.are_wanted[size_t(device.type())]) return {};
+  const std::lock_guard lock(verdicts.mutex);
+  const auto known = verdicts.found.find(TrialKey(variants, device));
+  return known == verdicts.found.end() ? Fault() : known->second;
+}
+
+// Before torch 2.16, TORCH_WARN in an op only prints. See torch_fm_attn/_extension/first_use.py.
+void warn(std::string message) {
+  torch::jit::Stack stack{std::move(message)};
+  c10::Dispatcher::singleton().findSchemaOrThrow("fm_attn_internal::warn", "").callBoxed(stack);
+}
+
+Plan plan_around_faults(const AttentionProblem& problem, at::Device device, const Plan& before,
+                        Fault (*find_fault)(Variants, at::Device)) {
+  const Target target = target_for(device);
+  Plan plan = plan_attention(problem, target, before);
+  const Fault fault = find_fault(variants_of(plan), device);
+  if (!fault) return plan;
+
+  AttentionProblem simpler = problem;
+  simpler.kernel = Kernel::decode;
+  plan = plan_attention(simpler, target, before);
+  refuse(find_fault(variants_of(plan), device));
+  static std::atomic<bool> has_warned = false;
+  if (!has_warned.exchange(true)) {
+    warn(c10::str("torch_fm_attn uses its slower decode kernel in place of matrix tiles: ", *fault, ". ",
+                  kRequestForReport));
+  }
+  return plan;
+}
+
+void set_first_use_check(std::string folder, std::vector<at::Device> devices) {
+  const std::lock_guard lock(verdicts.mutex);
+  verdicts.folder = folder;
+  for (size_t type = 0; type < verdicts.are_wanted.size(); ++type) {
+    verdicts.are_wanted[type] =
+        std::any_of(devices.begin(), devices.end(), [&](at::Device device) { return size_t(device.type()) == type; });
+  }
+}
+
+}  // namespace
+
+Fault fault_in(Variants variants, at::Device device) {
+  const auto needs_layout = [](const Variant& variant) { return variant.library.lowering == Lowering::apple; };
+  const auto probed = [&] {
+    return std::any_of(variants.begin(), variants.end(), needs_layout) ? fault_in_lane_layout(device) : Fault();
+  };
+  if (!verdicts.are_wanted[size_t(device.type())]) return probed();
+
+  const TrialKey key(variants, device);
+  const std::lock_guard lock(verdicts.mutex);
+  if (const auto known = verdicts.found.find(key); known != verdicts.found.end()) return known->second;
+  const Fault layout = probed();
+  return verdicts.found[key] = layout ? layout : fault_unless_passed_before(key, variants, device);
+}
+
+void refuse(const Fault& fault) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!fault, "torch_fm_attn has no working kernel for this call: ", *fault,
+                              ". Use stock attention for it. ", kRequestForReport);
+}
+
+Plan plan_sound_attention(const AttentionProblem& problem, at::Device device, const Plan& before) {
+  return plan_around_faults(problem, device, before, fault_in);
+}
+
+Plan predict_attention(const AttentionProblem& problem, at::Device device) {
+  return plan_around_faults(problem, device, {}, known_fault_in);
+}
+
+TORCH_LIBRARY_FRAGMENT(fm_attn_internal, library) {
+  library.def("set_first_use_check(str folder, Device[] devices) -> ()", &set_first_use_check);
+}
+
+}  // namespace fm
