@@ -24,6 +24,8 @@ CHANGES = {
     "reserve": lambda cache, q, k, v: cache.reserve(500),
     "rollback": lambda cache, q, k, v: cache.rollback(2),
     "reset": lambda cache, q, k, v: cache.reset(),
+    "overwrite": lambda cache, q, k, v: cache.overwrite(k[:, :, :3], v[:, :, :3]),
+    "half": lambda cache, q, k, v: cache.half(),
 }
 
 
@@ -49,8 +51,9 @@ def test_a_cache(kind, change, stop):
         return cache
 
     def observe(cache):
-        out = cache(*(token[:1].expand(len(cache.keys), -1, -1, -1) for token in next_token))
-        return cache.num_tokens, cache.length.item(), out.tolist()
+        dtype = next(buffer.dtype for buffer in cache.buffers() if buffer.is_floating_point())
+        out = cache(*(token[:1].expand(len(cache.keys), -1, -1, -1).to(dtype) for token in next_token))
+        return cache.num_tokens, cache.length.item(), cache.capacity, out.tolist()
 
     assert_old_or_new(stop, make, lambda cache: CHANGES[change](cache, *new), observe)
 
@@ -81,6 +84,61 @@ def test_a_layer_of_a_transformers_cache(index, capacity, change, stop):
         return [stored.tolist() for stored in layer.update(*last)], int(layer.get_seq_length())
 
     assert_old_or_new(stop, make, lambda layer: LAYER_CHANGES[change](layer, *new), observe)
+
+
+WHOLE_CHANGES = {
+    "reorder": lambda cache: cache.reorder_cache(torch.tensor([1, 0])),
+    "repeat": lambda cache: cache.batch_repeat_interleave(2),
+    "crop": lambda cache: cache.crop(-2),
+    "reset": lambda cache: cache.reset(),
+}
+
+
+def filled_transformers_cache(capacity=None, tokens=20):
+    kinds = ["full_attention", "sliding_attention"]
+    config = transformers.Gemma2Config(
+        num_hidden_layers=2, layer_types=kinds, sliding_window=6, attn_implementation="fm_attn"
+    )
+    cache, keys = hf.Cache(config, capacity), torch.arange(16.0 * tokens).view(2, 1, tokens, 8)
+    for index in range(2):
+        cache.update(keys, -keys, index)
+    return cache
+
+
+def contents(cache):
+    return [keys.tolist() if cache.get_seq_length(nth) else None for nth, (keys, *_) in enumerate(cache)]
+
+
+@STOPS
+@pytest.mark.parametrize(
+    ("change", "capacity"), [("reorder", None), ("crop", None), *((name, 40) for name in WHOLE_CHANGES)]
+)
+@torch.no_grad()
+def test_the_layers_of_a_transformers_cache_change_together(capacity, change, stop):
+    assert_old_or_new(stop, lambda: filled_transformers_cache(capacity), WHOLE_CHANGES[change], contents)
+
+
+@torch.no_grad()
+def test_a_crop_that_a_ring_refuses_leaves_the_other_layers_alone():
+    cache = filled_transformers_cache(tokens=40)
+    with pytest.raises(ValueError, match="a rollback of only 17"):
+        cache.crop(-18)
+    assert contents(cache) == contents(filled_transformers_cache(tokens=40))
+
+
+@torch.no_grad()
+def test_a_change_that_cannot_be_finished_is_refused_until_a_reset():
+    def fail(indices):
+        raise torch.OutOfMemoryError
+
+    cache = filled_transformers_cache()
+    cache.layers[0].reorder_cache = fail
+    with pytest.raises(torch.OutOfMemoryError):
+        WHOLE_CHANGES["reorder"](cache)
+    with pytest.raises(ValueError, match=r"changed some layers: reset\(\) it"):
+        cache.get_mask_sizes(1, 0)
+    cache.reset()
+    assert cache.get_mask_sizes(1, 0) == (1, 0)
 
 
 @pytest.mark.mps

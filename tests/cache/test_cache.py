@@ -98,7 +98,11 @@ REFUSED = {
     "v's dtype": (TypeError, "float16", lambda cache, q, k, v: cache(q, k, v.half())),
     "k's dtype": (TypeError, "float16", lambda cache, q, k, v: cache(q, k.half(), v)),
     "v's head size": (ValueError, "head size 32", lambda cache, q, k, v: cache(q, k, v[..., :32])),
-    "k's batch": (ValueError, "k has batch size 1", lambda cache, q, k, v: cache.append(k[:1], v[:1])),
+    "k's batch": (
+        ValueError,
+        "k has batch size 1, .* the cache's, 2",
+        lambda cache, q, k, v: cache.append(k[:1], v[:1]),
+    ),
     "k's rank": (ValueError, "4 dimensions", lambda cache, q, k, v: cache.append(k[0], v)),
     "kv_start": (ValueError, "kv_start is -1", lambda cache, q, k, v: cache(q, k, v, kv_start=-1)),
     "scale": (ValueError, "scale is inf", lambda cache, q, k, v: cache(q, k, v, scale=float("inf"))),
@@ -111,6 +115,13 @@ REFUSED = {
     "index out of range": (ValueError, "from 0 to 1", lambda cache, q, k, v: cache.reorder([0, 2])),
     "index rank": (ValueError, "indices has shape", lambda cache, q, k, v: cache.reorder([[0, 1]])),
     "recent": (ValueError, "n is 5", lambda cache, q, k, v: cache.recent(5)),
+    "recent's batch": (
+        ValueError,
+        "size 1, but it must match the cache's, 2",
+        lambda c, q, k, v: c.recent(1, k[:1], v[:1]),
+    ),
+    "overwrite": (ValueError, "holds only 4", lambda cache, q, k, v: cache.overwrite(*[k.repeat(1, 1, 5, 1)] * 2)),
+    "capacity": (ValueError, "capacity is 3, but the cache holds 4", lambda cache, *_: setattr(cache, "capacity", 3)),
     "reserve": (ValueError, "capacity is -1", lambda cache, q, k, v: cache.reserve(-1)),
 }
 

@@ -1,12 +1,11 @@
 """A `KVCache` that is resized, read, edited, moved, copied and pickled."""
 
 import copy
-import io
 
 import pytest
 import torch
 from support import assert_accurate, make_inputs, same_bits
-from support.caches import as_stored, poisoned_cache
+from support.caches import as_stored, pickled, poisoned_cache
 
 import torch_fm_attn as fa
 from torch_fm_attn import reference
@@ -77,28 +76,130 @@ def test_a_view_is_what_attention_takes(device):
     assert_accurate(fa.attention(q, view.k, view.v, kv_len=view.kv_len), q, *filled.span(0, 17)[1:])
 
 
+LENGTH_WRITES = {
+    "data": lambda cache, n: cache.length.data.fill_(n),
+    "new data": lambda cache, n: setattr(cache.length, "data", torch.full_like(cache.length, n)),
+    "assignment": lambda cache, n: setattr(cache, "length", torch.tensor(n).to(cache.keys.device)),
+}
+
+
 @KINDS
-def test_a_length_that_is_written_unseen_counts(device, kind):
-    filled = Filled(kind, device, tokens=5)
-    filled.cache.length.data.zero_()
+@pytest.mark.parametrize("write", LENGTH_WRITES)
+def test_every_call_follows_a_length_that_the_user_writes(device, kind, write):
+    def written(n, tokens=5):
+        filled = Filled(kind, device, tokens=5)
+        filled.cache.rollback(5 - tokens)
+        LENGTH_WRITES[write](filled.cache, n)
+        return filled
+
+    filled = written(0)
     filled.assert_continues(filled.cache, tokens=0)
+    assert filled.cache.num_tokens == 2
+    with pytest.raises(ValueError, match="holds only 2 tokens"):
+        written(2).cache.rollback(3)
+    filled = written(5, tokens=1)
+    filled.cache.reorder([1, 0])
+    filled.cache.rollback(2)
+    filled.assert_continues(filled.cache, tokens=3, rows=[1, 0])
+
+
+def test_a_mask_is_held_to_the_true_length(device):
+    filled = Filled({}, device)
+    filled.cache.length.data.zero_()
+    step = filled.span(0, 2)
+    assert_accurate(filled.cache(*step, mask=torch.ones(2, dtype=torch.bool).to(device)), *step, causal=True)
+
+
+def test_on_the_cpu_a_step_grows_the_cache_for_a_length_from_numpy():
+    filled = Filled({}, tokens=28)
+    filled.cache.rollback(28)
+    filled.cache.length.numpy().fill(28)
+    q, k, v = filled.span(0, 30)
+    both = (torch.cat([rows[:, :, :28], rows], dim=2) for rows in (k, v))
+    assert_accurate(filled.cache(q, k, v), q, *both, causal=True)
+
+
+def test_a_ring_whose_length_is_zeroed_forgets_what_it_had_lost(device):
+    filled = Filled({"sliding_window": 6, "capacity": 10}, device, tokens=28)
+    filled.cache.rollback(1)
+    filled.cache.length.data.zero_()
+    filled.cache.append(*filled.span(0, 9)[1:])
+    filled.cache.rollback(8)
+    filled.assert_continues(filled.cache, tokens=1)
 
 
 @KINDS
-def test_a_cache_made_on_the_meta_device_starts_empty(device, kind):
-    with torch.device("meta"):
-        module = torch.nn.Sequential(fa.KVCache(2, 3, 64, **kind))
+def test_a_caller_who_reads_the_length_makes_no_step_wait(gpu, kind):
+    filled = Filled(kind, tokens=1)
+    cache, filled.device = filled.cache.to(gpu), gpu
+    steps = [filled.span(0, tokens) for tokens in (1, 30, 1, 3)]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for q, k, v in steps:
+            last = cache.length + (q.shape[2] - 1)
+            cache(q, k, v)
+            cache.attend(q[:, :, -1:])
+            cache.reorder([1, 0])
+    items = [event for event in profile.events() if event.name == "aten::item" and event.cpu_parent is None]
+    assert (len(items), last.item()) == (0, 35)
+
+
+@KINDS
+def test_assigned_buffers_are_used_and_checked(kind):
+    filled = Filled(kind)
+    cache = filled.cache
+    with torch.inference_mode():
+        cache.values, cache.length = -cache.values, cache.length + 0
+    filled.whole[2].neg_()
+    filled.assert_continues(cache)
+    with pytest.raises(ValueError, match=r"keys requires a gradient.*detach"):
+        cache.keys = cache.keys.float().requires_grad_()
+    with pytest.raises(TypeError, match="must be an int32 scalar"):
+        cache.length = torch.tensor([3, 3])
+
+
+def test_the_capacity_follows_assigned_buffers():
+    filled = Filled({"capacity": 40})
+    cache = filled.cache
+    cache.keys, cache.values = cache.keys[:, :, :19], cache.values[:, :, :19]
+    filled.assert_continues(cache)
+    with pytest.raises(ValueError, match="its capacity of 19"):
+        cache(*filled.span(19, 20))
+
+
+def replace_buffers(model, device):
+    """As transformers' `from_pretrained` does."""
+    for name, buffer in list(model[0].named_buffers()):
+        setattr(model[0], name, torch.empty_like(buffer, device=device))
+
+
+WAYS_OFF_META = {
+    "to_empty": lambda model, device: model.to_empty(device=device),
+    "assign": lambda model, device: (model.load_state_dict({}, assign=True), model.to(device)),
+    "setattr": replace_buffers,
+}
+
+
+@KINDS
+@pytest.mark.parametrize(("start", "way"), [("cpu", "to_empty"), *(("meta", way) for way in WAYS_OFF_META)])
+def test_a_cache_made_without_data_starts_empty(device, kind, start, way):
+    filled = Filled(kind, device)
+    with torch.device(start):
+        model = torch.nn.Sequential(fa.KVCache(2, 3, 64, **kind))
+    model[0].append(*(rows.to(start) for rows in filled.whole[1:]))
     torch.use_deterministic_algorithms(True)  # which fills what is allocated with huge numbers
     try:
-        module.to_empty(device=device)
+        WAYS_OFF_META[way](model, device)
     finally:
         torch.use_deterministic_algorithms(False)
-    Filled(kind, device).assert_continues(module[0], tokens=0)
+    assert model[0].num_tokens == 0
+    filled.assert_continues(model[0], tokens=0)
 
 
-def pickled(cache):
-    torch.save(cache, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+def test_a_meta_cache_refuses_real_tokens():
+    cache = fa.KVCache(2, 3, 64, device="meta")
+    with pytest.raises(ValueError, match="meta"):
+        cache(*Filled({}).span(0, 2))
+    assert cache.num_tokens == 0
 
 
 @KINDS
@@ -119,8 +220,27 @@ def test_conversions_keep_a_cache_usable(device, kind):
     filled = Filled(kind, device)
     with torch.inference_mode():
         filled.cache.cpu().double().float().to(device)
-    torch.nn.Sequential(filled.cache).to(memory_format=torch.channels_last)
-    filled.assert_continues(filled.cache)
+    model = torch.nn.Sequential(filled.cache).type(torch.float32).to(memory_format=torch.channels_last)
+    filled.assert_continues((model.share_memory() if device == "cpu" else model)[0])
+
+
+def test_channels_last_moves_no_buffer_even_of_one_head():
+    cache = fa.KVCache(2, 1, 8, 4, quantize="int8")
+    before = [*cache.buffers()]
+    assert all(a is b for a, b in zip(cache.to(memory_format=torch.channels_last).buffers(), before, strict=True))
+
+
+@pytest.mark.parametrize("kind", [{"capacity": 40}, {"sliding_window": 6, "capacity": 10}], ids=str)
+def test_a_graph_writes_the_length_and_asks_for_more_recent_tokens_than_there_are(kind):
+    def shortened(cache, k, v):
+        cache.length -= 1
+        return cache.recent(9, k, v)
+
+    torch.compiler.reset()
+    filled = Filled(kind, tokens=4)
+    view = torch.compile(shortened, backend="aot_eager", fullgraph=True)(filled.cache, *filled.span(3, 5)[1:])
+    assert torch.equal(view.k[:, :, : view.kv_len], filled.span(0, 5)[1])
+    filled.assert_continues(filled.cache, tokens=3)
 
 
 def test_a_pickle_of_a_later_format_is_refused():

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import transformers
-from support import ROOT
+from support import ROOT, long_case
 from support.hf import HOLES, STEPS, Spy, assert_close, compiling_afresh, eager, ours
 from support.tiny_models import VOCABULARY, WINDOW, generated_logits, left_padded
 from torch._dynamo.utils import counters
@@ -22,7 +22,7 @@ def test_a_decode_step_reads_nothing_back_and_copies_no_cache(gpu, capacity):
     cache = hf.Cache(model.config, capacity)
     with torch.no_grad():
         model(**{name: tensor[:, :11] for name, tensor in inputs.items()}, past_key_values=cache)
-        stored = [(layer.store.keys if hasattr(layer, "store") else layer.keys).data_ptr() for layer in cache.layers]
+        stored = [layer.store.keys.data_ptr() for layer in cache.layers]
         with Spy() as spy:
             model(inputs["input_ids"][:, 11:], attention_mask=inputs["attention_mask"], past_key_values=cache)
     assert not {
@@ -169,11 +169,15 @@ def swap(layer):
     layer.keys, layer.values = layer.values, layer.keys
 
 
-@pytest.mark.parametrize("edit", [halve_values, halve_in_place, drop_the_first_token, swap])
+@pytest.mark.parametrize(
+    ("model_type", "capacity", "edit"),
+    [("llama", None, drop_the_first_token)]
+    + [(*kind, edit) for kind in [("gemma2", None), ("gemma2", 20)] for edit in (halve_values, halve_in_place, swap)],
+)
 @torch.no_grad()
-def test_an_edit_of_a_growing_layer_acts_as_on_the_stock_cache(edit):
-    model, tokens, logits = ours("llama"), torch.randint(2, VOCABULARY, (2, 12)), []
-    for cache in (hf.Cache(model.config), transformers.DynamicCache(config=model.config)):
+def test_an_edit_of_a_layer_acts_as_on_the_stock_cache(model_type, capacity, edit):
+    model, tokens, logits = ours(model_type), torch.randint(2, VOCABULARY, (2, 12)), []
+    for cache in (hf.Cache(model.config, capacity), transformers.DynamicCache(config=model.config)):
         model(tokens[:, :10], past_key_values=cache)
         edit(cache.layers[0]), edit(cache.layers[1])
         logits += [torch.cat([model(token, past_key_values=cache).logits for token in tokens[:, 10:].split(1, 1)], 1)]
@@ -181,15 +185,30 @@ def test_an_edit_of_a_growing_layer_acts_as_on_the_stock_cache(edit):
 
 
 @torch.no_grad()
-def test_an_edit_of_any_other_layer_is_refused():
+def test_an_edit_reaches_a_compiled_step():
+    torch.compiler.reset()
+    model, tokens, logits = ours("gemma2"), torch.randint(2, VOCABULARY, (1, 11)), []
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    for cache, step in (
+        (hf.Cache(model.config, 20), compiled),
+        (transformers.DynamicCache(config=model.config), model),
+    ):
+        model(tokens[:, :10], past_key_values=cache)
+        halve_values(cache.layers[0]), halve_in_place(cache.layers[1])
+        logits += [step(tokens[:, 10:], past_key_values=cache).logits]
+    assert_close(*logits)
+
+
+@torch.no_grad()
+def test_only_a_growing_layer_takes_keys_of_another_shape():
     model = ours("gemma2")
     cache = hf.Cache(model.config, 20)
+    assert [(layer.store, layer.keys) for layer in cache.layers] == [(None, None)] * 2
     model(HOLES, past_key_values=cache)
     for layer in cache.layers:
-        with pytest.raises(ValueError, match="reads the keys or values of a fixed"):
-            halve_values(layer)
-        with pytest.raises(ValueError, match="cannot be set"):
-            layer.keys = torch.zeros(2, 1, 9, 8)
+        for rows in (layer.keys[:, :, 1:], layer.keys.half(), None):
+            with pytest.raises(ValueError, match=r"must keep its torch.float32 \[2, 2, \d, 16\] on cpu"):
+                layer.keys = rows
 
 
 def shallow_copy(cache):
@@ -198,7 +217,7 @@ def shallow_copy(cache):
     return twin
 
 
-@pytest.mark.parametrize("duplicate", [shallow_copy, copy.deepcopy])
+@pytest.mark.parametrize("duplicate", [copy.copy, shallow_copy, copy.deepcopy])
 @pytest.mark.parametrize("capacity", [None, 20])
 @torch.no_grad()
 def test_a_copy_and_its_original_leave_each_other_alone(capacity, duplicate):
@@ -224,6 +243,108 @@ def test_keys_that_were_handed_out_stay_as_they_were():
     cache.crop(-4)
     model(HOLES[:, :4] + 7, past_key_values=cache)
     assert torch.equal(held, before)
+
+
+@pytest.mark.parametrize("kind", [{}, {"capacity": 20}], ids=str)
+@torch.no_grad()
+def test_a_stock_cache_takes_over_by_iteration(kind):
+    model, tokens = ours("gemma2"), torch.randint(2, VOCABULARY, (2, 12))
+    cache = hf.Cache(model.config, **kind)
+    model(tokens[:, :5], past_key_values=cache)
+    logits = model(tokens[:, 5:], past_key_values=transformers.DynamicCache(cache)).logits
+    assert_close(logits, eager("gemma2")(tokens).logits[:, 5:])
+    assert cache.max_cache_len == kind.get("capacity", -1)
+
+
+@pytest.mark.parametrize("kind", [{}, {"capacity": 20}, {"quantize": "int8"}], ids=str)
+@pytest.mark.parametrize("argument", [3, 9, -9])
+@torch.no_grad()
+def test_a_positive_or_overlong_crop_does_what_the_installed_release_does(kind, argument):
+    model, outcomes = ours("gemma2"), []
+    for cache in (hf.Cache(model.config, **kind), transformers.DynamicCache(config=model.config)):
+        model(HOLES[:, :5], past_key_values=cache)
+        try:
+            outcomes += [cache.crop(argument)]
+        except ValueError as error:
+            outcomes += [str(error)]
+        outcomes += [[int(layer.get_seq_length()) for layer in cache.layers]]
+    assert outcomes[:2] == outcomes[2:]
+
+
+@pytest.mark.parametrize("capacity", [None, 80])
+@torch.no_grad()
+def test_a_recording_ring_takes_back_any_draft_and_then_narrows(capacity):
+    model, tokens = ours("gemma2"), torch.randint(2, VOCABULARY, (1, 75))
+    cache = hf.Cache(model.config, capacity)
+    cache.activate_past_recording()
+    for chunk in (tokens[:, :50], *tokens[:, 50:].split(1, dim=1)):
+        model(chunk, past_key_values=cache)
+    cache.crop(-45)
+    assert_close(model(tokens[:, 30:31], past_key_values=cache).logits, eager("gemma2")(tokens).logits[:, 30:31])
+    assert cache.layers[0].store.capacity == WINDOW + 16
+
+
+def test_an_assistant_whose_long_drafts_are_rejected():
+    inputs, assistant = {"input_ids": torch.randint(2, VOCABULARY, (1, 30))}, copy.deepcopy(eager("llama"))
+    assistant.generation_config.update(num_assistant_tokens=22, assistant_confidence_threshold=0)
+    model = ours("gemma2")
+    cache = hf.Cache(model.config)
+    options = {"assistant_model": assistant, "past_key_values": cache}
+    stop = [lambda tokens, scores, **others: torch.tensor([cache.get_seq_length() > 31])]
+    logits = generated_logits(model, inputs, 30, stopping_criteria=transformers.StoppingCriteriaList(stop), **options)
+    assert_close(logits, generated_logits(eager("gemma2"), inputs, len(logits)))
+
+
+@pytest.mark.parametrize("quantize", [None, long_case("int8")])
+@torch.no_grad()
+def test_one_graph_takes_every_chunk_of_a_prompt_after_early_initialization(quantize):
+    torch.compiler.reset()
+    counters.clear()
+    model, chunks, logits = ours("gemma2"), torch.randint(2, VOCABULARY, (8, 2, 4)), []
+    for step in (torch.compile(model, backend="aot_eager", fullgraph=True), model):
+        cache = hf.Cache(model.config, 40, quantize)
+        cache.early_initialization(2, 2, 16, torch.float32, torch.device("cpu"))
+        logits += [torch.cat([step(chunk.clone(), past_key_values=cache).logits for chunk in chunks], dim=1)]
+    assert_close(logits[0], logits[1] if quantize else eager("gemma2")(torch.cat([*chunks], dim=1)).logits)
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+@pytest.mark.long
+def test_generate_compiles_the_chunks_of_a_padded_prompt_whole():
+    inputs, model = left_padded(12), ours("gemma2")
+    cache = hf.Cache(model.config, 40)
+    cache.early_initialization(2, 2, 16, torch.float32, torch.device("cpu"))
+    logits = generated_logits(
+        model, inputs, 5, prefill_chunk_size=4, past_key_values=cache, **compiling_afresh("eager")
+    )
+    assert_close(logits, generated_logits(eager("gemma2"), inputs, 5))
+
+
+@torch.no_grad()
+def test_an_offloaded_layer_lies_on_the_cpu_and_comes_back(gpu):
+    model, tokens = ours("gemma2", gpu), torch.randint(2, VOCABULARY, (1, 12))
+    cache = hf.Cache(model.config, 20)
+    model(tokens[:, :11].to(gpu), past_key_values=cache)
+    for index, layer in enumerate(cache.layers):
+        cache.offload(index, only_non_sliding=False)
+        assert {buffer.device.type for buffer in layer.store.buffers()} == {"cpu"}
+        layer.prefetch()
+    assert_close(model(tokens[:, 11:].to(gpu), past_key_values=cache).logits, eager("gemma2")(tokens).logits[:, 11:])
+
+
+@pytest.mark.parametrize("capacity", [None, 40])
+def test_generation_with_offloading(cuda, capacity):
+    inputs, model = left_padded(11), ours("gemma2", cuda)
+    cache = hf.Cache(model.config, capacity, offloading=True)
+    logits = generated_logits(model, inputs, 5, past_key_values=cache)
+    assert_close(logits, generated_logits(eager("gemma2"), inputs, 5))
+    assert cache.layers[1].keys.is_cpu
+
+
+def test_cross_attention_keeps_a_stock_layer():
+    config = transformers.MllamaTextConfig(num_hidden_layers=2, cross_attention_layers=[1])
+    cache = hf.Cache(config, 20)
+    assert [cache.update(*torch.ones(2, 1, 2, 3, 8), index)[0].shape[2] for index in range(2)] == [20, 3]
 
 
 def test_the_adapter_uses_no_private_member_of_kvcache():

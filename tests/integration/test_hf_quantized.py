@@ -54,8 +54,8 @@ def test_generation_on_a_gpu(gpu, mode):
 
 @pytest.mark.parametrize(
     ("model_type", "changes"),
-    [("mistral", {"head_dim": 12}), ("qwen3_5_text", {}), ("gemma3n_text", {})],
-    ids=["odd head size", "linear layers", "shared keys"],
+    [("mistral", {"head_dim": 12}), ("qwen3_5_text", {}), ("gemma3n_text", {}), ("mllama", {})],
+    ids=["odd head size", "linear layers", "shared keys", "reads layer.keys"],
 )
 def test_other_models(model_type, changes):
     stock = tiny_model(model_type, **changes)
@@ -118,14 +118,9 @@ def test_computing_with_the_cached_keys_is_refused(use):
         use(keys)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "offence"), [("deepseek_v3", "works on"), ("mllama", "or its caller reads the keys")]
-)
-def test_a_model_that_needs_its_cached_keys_is_refused_by_name(model_type, offence):
-    if model_type == "mllama":
-        pytest.importorskip("transformers", "5.27")  # in 5.17, its text layers leave the cache alone
-    model = tiny_model(model_type, "fm_attn")
-    with pytest.raises(ValueError, match=f"'{model_type}.*' {offence}"):
+def test_a_model_that_needs_its_cached_keys_is_refused_by_name():
+    model = tiny_model("deepseek_v3", "fm_attn")
+    with pytest.raises(ValueError, match="'deepseek_v3' works on"):
         generated_logits(model, left_padded(9), 2, past_key_values=hf.Cache(model.config, quantize="int8"))
 
 

@@ -70,6 +70,7 @@ def test_a_pickled_transformers_cache_continues(release, kind):
 
     old, new = unpickled(release, "hf_caches.pt")[kind], stored.filled_hf_cache(kind)
     assert old.get_seq_length() == TOKENS
+    assert not {"buffers", "_filled"} & vars(old.layers[1]).keys()
     with torch.no_grad():
         for span in ((TOKENS, TOKENS + 1), (TOKENS + 1, TOKENS + 5)):
             for layer in range(2):

@@ -1,5 +1,7 @@
 """Caches whose free slots hold NaN, and what a cache should have stored."""
 
+import io
+
 import torch
 
 import torch_fm_attn as fa
@@ -26,6 +28,11 @@ def assert_quantized(cache, k, v):
     for rows, *stored in ((k, cache.keys, cache.key_exponents), (v, cache.values, cache.value_exponents)):
         for part, expected in zip(stored, reference.quantize(rows.cpu()[:, :, positions]), strict=True):
             assert torch.equal(part.cpu()[:, :, positions % slots, : expected.shape[3]], expected)
+
+
+def pickled(cache):
+    torch.save(cache, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 def bytes_of(cache):

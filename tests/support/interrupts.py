@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -11,7 +11,7 @@ from support import ROOT
 
 
 @contextmanager
-def interrupted_at_line(nth):
+def interrupted_at_line(nth, inference=False, gradients=False):
     lines = itertools.count()
 
     def trace(frame, event, argument):
@@ -19,7 +19,7 @@ def interrupted_at_line(nth):
             raise KeyboardInterrupt
         return trace if frame.f_code.co_filename.startswith(str(ROOT / "torch_fm_attn")) else None
 
-    with torch.inference_mode(False), torch.no_grad():  # the line may be one that restores a mode
+    with torch.inference_mode(inference), torch.set_grad_enabled(gradients):  # the line may be one that restores a mode
         sys.settrace(trace)
         try:
             yield
@@ -28,7 +28,7 @@ def interrupted_at_line(nth):
 
 
 class out_of_memory_at_op(TorchDispatchMode):
-    def __init__(self, nth):
+    def __init__(self, nth, *modes):
         super().__init__()
         self.nth, self.ops = nth, itertools.count()
 
@@ -36,6 +36,18 @@ class out_of_memory_at_op(TorchDispatchMode):
         if next(self.ops) == self.nth:
             raise torch.OutOfMemoryError
         return op(*arguments, **(keywords or {}))
+
+
+def is_stopped(draw, change, lines, ops):
+    """Runs `change`, and in a third of the draws stops it at one of its first `lines` or `ops`, if it has that many."""
+    stop, places = draw.choice([(interrupted_at_line, lines)] * 3 + [(out_of_memory_at_op, ops)] + [(None, 0)] * 8)
+    modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    try:
+        with stop(int(places * draw.random() ** 2), *modes) if stop else nullcontext():
+            change()
+    except (KeyboardInterrupt, torch.OutOfMemoryError):
+        return True
+    return False
 
 
 def each_stopped_run(stop, make, change):

@@ -82,13 +82,22 @@ def test_dynamo_is_told():
 
 def test_a_module_has_a_say_in_its_conversion():
     class Negating(pytorch.BufferModule):
-        def _converted(self, buffer, convert):
-            return -convert(buffer)
+        def _convert_buffers(self, convert, drops_contents):
+            self.numbers = -convert(self.numbers)
+            seen.append(drops_contents)
 
-    module = Negating()
-    module.register_buffer("numbers", torch.ones(1))
-    converted = torch.nn.Sequential(module).half()[0]._buffer_table()["numbers"]
+        def _on_assigning_load(self):
+            seen.append("assigned")
+
+    module, seen = Negating(), []
+    module.register_buffer("numbers", torch.ones(1), persistent=False)
+    model = torch.nn.Sequential(module)
+    converted = model.half()[0]._buffer_table()["numbers"]
     assert (converted.dtype, converted.item()) == (torch.float16, -1)
+    model.to_empty(device="cpu")
+    for assign in (False, True):
+        model.load_state_dict({}, assign=assign)
+    assert seen == [False, True, "assigned"]
 
 
 def test_what_models_declare():

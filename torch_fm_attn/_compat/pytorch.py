@@ -17,9 +17,22 @@ is_transformed = torch._C._are_functorch_transforms_active
 leaves_of = torch.utils._pytree.tree_leaves
 unregister = torch.library.Library._destroy
 
-# Each is one native call, so no interrupt can fall between two of its tensors.
-copy_all = torch._foreach_copy_
-zero_all = torch._foreach_zero_
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """It is one native call, so no interrupt can fall between two of the tensors."""
+    torch._foreach_copy_(targets, sources)
+    _count_writes(targets)
+
+
+def zero_all(targets: list[Tensor]) -> None:
+    torch._foreach_zero_(targets)
+    _count_writes(targets)
+
+
+def _count_writes(targets: list[Tensor]) -> None:
+    """Under a dispatch mode, the foreach ops leave the versions as they were."""
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(targets)
 
 
 def is_in_forward_mode() -> bool:
@@ -96,11 +109,19 @@ def teach_inductor_storage_offsets() -> None:
 class BufferModule(nn.Module):
     """A module with direct access to its buffers, and a say in how `to` and its kin convert them."""
 
-    _converted: Callable[..., Tensor]  # given a buffer and what would convert it
+    _convert_buffers: Callable[..., None]  # given what would convert each, and whether that drops the contents
+    _on_assigning_load: Callable[..., None]  # `load_state_dict(assign=True)` passes over non-persistent buffers
 
     def _buffer_table(self) -> dict[str, Any]:
         """The module's own table. Finding a buffer as an attribute takes a microsecond."""
         return self._buffers
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        return super()._apply(lambda buffer: self._converted(buffer, fn), recurse)
+        self._convert_buffers(fn, getattr(fn, "__qualname__", "").startswith("Module.to_empty."))
+        done = {id(buffer) for buffer in self._buffers.values()}
+        return super()._apply(lambda tensor: tensor if id(tensor) in done else fn(tensor), recurse)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: dict[str, Any], *others: Any) -> None:
+        super()._load_from_state_dict(state, prefix, metadata, *others)
+        if metadata.get("assign_to_params_buffers"):
+            self._on_assigning_load()

@@ -14,7 +14,7 @@ def padded_size(size: int) -> int:
 
 def padded(name: str, rows: Tensor, size: int) -> Tensor:
     """Keeps the order of heads and tokens in memory, which the output follows."""
-    if size % _STEP == 0 or rows.dim() != 4:
+    if size % _STEP == 0:
         return rows
     if rows.shape[3] != size:
         raise ValueError(f"{name} has head size {rows.shape[3]}, but it must match the cache's, {size}")

@@ -24,21 +24,27 @@ def empty(like: Tensor, shape: tuple[int, ...], quantize: str | None) -> tuple[T
     return like.new_empty(shape, dtype=torch.int8), exponents
 
 
+def dequantized(values: Tensor, exponents: Tensor) -> Tensor:
+    """In float32, on their device. An exponent byte is a float32's own."""
+    scales = (exponents.int() << 23).view(torch.float32).masked_fill(exponents >= NAN_EXPONENT, torch.nan)
+    return (values.unflatten(3, (-1, GROUP_SIZE)) * scales[..., None]).flatten(3)
+
+
 def grown_capacity(tokens: int) -> int:
     """An eighth to spare keeps the copying per token small, where doubling would waste gigabytes."""
     return min(tokens + tokens // 8 + 32, MAX_TOKENS)
 
 
 def with_slots(rows: Tensor, slots: int, positions: range | None) -> Tensor:
-    """A larger copy. `positions` are those that a ring holds, each of which moves to its new slot."""
+    """A copy with that many slots. `positions` are those that a ring holds, each of which moves to its new slot."""
     shape = (*rows.shape[:2], slots, rows.shape[3])
     if positions is None:
-        larger = rows.new_empty(shape)
-        larger[:, :, : rows.shape[2]] = rows
+        resized = rows.new_empty(shape)
+        resized[:, :, : rows.shape[2]] = rows[:, :, :slots]
     else:
-        larger, held = rows.new_zeros(shape), torch.arange(positions.start, positions.stop, device=rows.device)
-        larger[:, :, held % slots] = rows.index_select(2, held % rows.shape[2])
-    return larger
+        resized, held = rows.new_zeros(shape), torch.arange(positions.start, positions.stop, device=rows.device)
+        resized[:, :, held % slots] = rows.index_select(2, held % rows.shape[2])
+    return resized
 
 
 def selected(rows: Tensor, indices: Tensor, is_valid: Tensor) -> Tensor:

@@ -1,19 +1,25 @@
 """A transformers cache whose attention layers append in place."""
 
+import copy
+from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 import transformers
+from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from .._compat.hf import attention_of
-from .._dispatch.arguments import integer_in
+from .._dispatch.arguments import flag, integer_in
 from .._kv_cache.rows import checked_quantize
+from ._every_layer import change_every_layer
 from ._growing_layer import GrowingLayer
-from ._store_layers import RingLayer, StoreLayer, Unreadable
+from ._store_layers import RingLayer, StoreLayer, size_rings
 from ._support import NAME
 
 # The first release's pickles name these.
-_GrowingLayer, _StoreLayer, _RingLayer, _Private = GrowingLayer, StoreLayer, RingLayer, Unreadable
+_GrowingLayer, _StoreLayer, _RingLayer, _Private = GrowingLayer, StoreLayer, RingLayer, SimpleNamespace
 
 
 class Cache(transformers.Cache):
@@ -23,13 +29,24 @@ class Cache(transformers.Cache):
 
     Args:
         config: That of a decoder-only model which uses this package's attention.
-        capacity: With None the cache grows as needed. With a number of tokens its buffers never move, and `generate`
-            compiles the decode step as it does for a static cache.
+        capacity: With None the cache grows as needed. With a number of tokens no step moves the buffers, and
+            `generate` compiles the decode step as it does for a static cache.
         quantize: With "int8", keys and values are stored in 8 bits, which the kernels read directly. A model that
             computes with its cached keys or values itself is refused.
+        offloading, offload_only_non_sliding: As in `DynamicCache`, whose offloading needs CUDA.
     """
 
-    def __init__(self, config: Any, capacity: int | None = None, quantize: str | None = None) -> None:
+    is_torn = False  # a change has reached only some of the layers
+
+    def __init__(
+        self,
+        config: Any,
+        capacity: int | None = None,
+        quantize: str | None = None,
+        *,
+        offloading: bool = False,
+        offload_only_non_sliding: bool = False,
+    ) -> None:
         if config.is_encoder_decoder:
             raise ValueError(
                 f"model type {config.model_type!r} has an encoder, but hf.Cache is for decoder-only models"
@@ -40,7 +57,9 @@ class Cache(transformers.Cache):
 
         kind = self._config.model_type, capacity, checked_quantize(quantize)
 
-        def replacement(stock: Any) -> Any:
+        def replacement(index: int, stock: Any) -> Any:
+            if index in (getattr(self._config, "cross_attention_layers", None) or ()):
+                return stock  # no mask would hide its free slots
             if type(stock) is DynamicSlidingWindowLayer and not has_chunks:
                 return RingLayer(*kind, stock.sliding_window)
             if type(stock) is DynamicLayer:
@@ -51,10 +70,57 @@ class Cache(transformers.Cache):
                 )
             return stock
 
-        super().__init__(layers=[replacement(layer) for layer in transformers.DynamicCache(config=config).layers])
+        stock_layers = transformers.DynamicCache(config=config).layers
+        super().__init__(
+            layers=[replacement(index, layer) for index, layer in enumerate(stock_layers)],
+            offloading=flag("offloading", offloading),
+            offload_only_non_sliding=flag("offload_only_non_sliding", offload_only_non_sliding),
+        )
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         if (used := attention_of(self._config)) != NAME:
             raise ValueError(f"the model's attention is {used!r}, but hf.Cache needs {NAME!r}: call hf.enable(model)")
+        if self.is_torn:
+            raise ValueError("a crop or reorder of the cache failed after it had changed some layers: reset() it")
+        layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None
+        if isinstance(layer, RingLayer) and not torch.compiler.is_compiling():
+            size_rings(self.layers, layer.sliding_window, query_length)
         sizes: tuple[int, int] = super().get_mask_sizes(query_length, layer_idx)
         return sizes
+
+    @property
+    def max_cache_len(self) -> int:
+        """peft asks this of every cache but a `DynamicCache`."""
+        return max((getattr(layer, "capacity", None) or -1 for layer in self.layers), default=-1)
+
+    def __iter__(self) -> Iterator[tuple[Any, Any, Tensor | None]]:
+        """Each layer's keys, values and any sliding window, as `DynamicCache` gives and takes them."""
+        for layer in self.layers:
+            window = getattr(layer, "sliding_window", None)
+            yield layer.keys, layer.values, None if window is None else torch.tensor(window)
+
+    def __copy__(self) -> "Cache":
+        """Layers are written in place, so a copy shares none."""
+        twin = type(self).__new__(type(self))
+        layers = [(copy.copy if isinstance(layer, DynamicLayer) else copy.deepcopy)(layer) for layer in self.layers]
+        twin.__dict__.update(vars(self), layers=layers)
+        return twin
+
+    def reset(self) -> None:
+        change_every_layer(self, lambda layer: layer.reset())
+        self.is_torn = False
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if argument := int(tokens_to_remove):
+            change_every_layer(self, lambda layer: layer.crop(argument))
+        else:
+            super().crop(0)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        change_every_layer(self, lambda layer: layer.reorder_cache(beam_idx))
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        change_every_layer(self, lambda layer: layer.batch_repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        change_every_layer(self, lambda layer: layer.batch_select_indices(indices))

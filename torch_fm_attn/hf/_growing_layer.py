@@ -1,6 +1,5 @@
 """The layer of `hf.Cache` for full attention with no capacity. It behaves as the stock one does."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -25,9 +24,10 @@ def _at_once(change: Callable[..., Any]) -> Callable[..., Any]:
     def change_both(layer: Any, *arguments: Any, **keywords: Any) -> Any:
         if torch.compiler.is_compiling():
             return change(layer, *arguments, **keywords)
-        draft = copy.copy(layer)
+        draft = GrowingLayer()
+        draft.__dict__.update(vars(layer))
         result = change(draft, *arguments, **keywords)
-        layer.__dict__.update(draft.__dict__, store=layer.store)
+        layer.__dict__.update(vars(draft))
         return result
 
     return change_both
@@ -45,6 +45,8 @@ class GrowingLayer(DynamicLayer):
     store: KVCache | None = None
 
     _concatenate = _at_once(DynamicLayer.update)
+    _offload = _at_once(DynamicLayer.offload)
+    prefetch = _at_once(DynamicLayer.prefetch)
     crop = _at_once(DynamicLayer.crop)
     reorder_cache = _at_once(DynamicLayer.reorder_cache)
     batch_select_indices = _at_once(DynamicLayer.batch_select_indices)
@@ -67,7 +69,7 @@ class GrowingLayer(DynamicLayer):
         self.is_initialized, self.keys, self.values, self.store = False, None, None, None
 
     def offload(self) -> None:
-        super().offload()
+        self._offload()
         self.store = None
 
     def _can_store(self, k: Tensor, v: Tensor) -> bool:
@@ -103,6 +105,18 @@ class GrowingLayer(DynamicLayer):
             store.append(keys, values)
         return store
 
+    def __copy__(self) -> "GrowingLayer":
+        """An edit in place would reach a copy that shared the buffers, even after either had appended."""
+        twin = type(self).__new__(type(self))
+        twin.__setstate__(self.__getstate__())
+        if self.is_initialized:
+            twin.keys, twin.values = self.keys.clone(), self.values.clone()
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy gets a store of its own when it first appends."""
         return vars(self) | {"store": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release's `buffers` and `_filled` would keep its storage alive."""
+        self.__dict__.update({name: state[name] for name in state if name not in ("buffers", "_filled")})

@@ -4,8 +4,9 @@ import copy
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 
 from .._compat.pytorch import mark_static_address
 from .._dispatch.arguments import autocast_dtype
@@ -13,22 +14,44 @@ from .._dispatch.inference_only import depending_on
 from .._dispatch.kv_view import KVView
 from .._kv_cache.cache import KVCache
 from .._kv_cache.ring import SPARE_SLOTS
+from .._kv_cache.rows import dequantized
 from ._masks import OUT_OF_ORDER, RingSlots
-from ._opaque import Opaque
 from ._quantized import Quantized
 
+_SIDES = ("keys", "values")
 
-class Unreadable(Opaque):
-    """A layer's `keys` and `values`, where its buffers have free slots, a ring's order or int8 values."""
 
-    offence = "or its caller reads the keys or values of a fixed, quantized or ring layer: use a stock cache"
+def _removed_by_crop(argument: int, length: int) -> int:
+    """A positive one is the length to keep in transformers 5.17, and an error later, so a stock layer decides."""
+    if argument <= 0:
+        return min(-argument, length)
+    stock, rows = DynamicLayer(), torch.empty(1, 1, length, 1, device="meta")
+    stock.is_initialized, stock.keys, stock.values = True, rows, rows
+    stock.crop(argument)
+    return length - stock.get_seq_length()
+
+
+def _layout(rows: Any) -> str:
+    return f"{rows.dtype} {list(rows.shape)} on {rows.device}" if isinstance(rows, Tensor) else repr(rows)
+
+
+def _side(name: str) -> Any:
+    return property(lambda layer: layer._lend().get(name), lambda layer, rows: layer._replace(name, rows))
 
 
 class StoreLayer(CacheLayerMixin):
-    """A `KVCache`, made when the first keys show its sizes. With a capacity its buffers never move."""
+    """A `KVCache`, made when the first keys show its sizes. With a capacity no step moves its buffers.
+
+    `keys` and `values` are ordered copies, made when they are first read. The layer's next change writes them back, so
+    that an edit takes effect as on a stock layer.
+    """
 
     is_sliding = False
     is_croppable = True
+    store: Any = None  # a KVCache while `is_initialized`
+    cut_gradients: Tensor  # stands for the rows that required a gradient
+    lent: dict[str, Tensor] | None = None
+    keys, values = _side("keys"), _side("values")
 
     def __init__(self, model_type: str, capacity: int | None, quantize: str | None) -> None:
         super().__init__()
@@ -36,33 +59,33 @@ class StoreLayer(CacheLayerMixin):
         self.is_compileable = capacity is not None
         self.has_cut_gradients = False
 
-    def _unreadable(self) -> Unreadable | None:
-        return Unreadable(self.model_type) if self.is_initialized else None
-
-    def _refuse_rows(self, rows: object) -> None:
-        if rows is not None:
-            raise ValueError("the keys and values of a fixed, quantized or ring layer cannot be set: use a stock cache")
-
-    keys = values = property(_unreadable, _refuse_rows)
-
-    @torch.compiler.disable(reason="hf.Cache allocates its buffers outside graphs: run the prompt eagerly first")
+    @torch.compiler.disable(reason="hf.Cache allocates outside graphs: call early_initialization, or run eagerly first")
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         batch, kv_heads, _, head_dim = key_states.shape
         kind: dict[str, Any] = {"dtype": autocast_dtype(key_states) or key_states.dtype, "device": key_states.device}
-        sizes: dict[str, Any] = {"value_dim": value_states.shape[3], "capacity": self.capacity}
-        if self.is_sliding:
-            sizes |= {"capacity": self._slots(), "sliding_window": self.sliding_window}
-        self.store = KVCache(batch, kv_heads, head_dim, quantize=self.quantize, **sizes, **kind)
+        sizes = {"value_dim": value_states.shape[3], **self._first_sizes()}
+        store = KVCache(batch, kv_heads, head_dim, quantize=self.quantize, **sizes, **kind)
         with torch.inference_mode(False):
-            self.cut_gradients = torch.zeros((), requires_grad=True, **kind)  # stands for the rows that required one
+            cut_gradients = torch.zeros((), requires_grad=True, **kind)
         if self.is_compileable:
-            for buffer in self.store.buffers():
+            for buffer in store.buffers():
                 buffer.zero_()  # a mask hides the free slots, but does not keep them from being read
+        self.__dict__.update(store=store, cut_gradients=cut_gradients, lent=None, is_initialized=True)  # at once
+        self._mark_static()
+
+    def _first_sizes(self) -> dict[str, Any]:
+        return {"capacity": self.capacity}
+
+    def _mark_static(self) -> None:
+        """CUDA graphs write only to buffers with this mark, which new buffers lack."""
+        if self.is_compileable and not torch.compiler.is_compiling():
+            for buffer in self.store.buffers():
                 mark_static_address(buffer)
-        self.is_initialized = True
 
     def _receive(self, key_states: Tensor, value_states: Tensor) -> None:
-        if not self.is_initialized:
+        self.write_back()
+        # Without a capacity, an empty layer takes any sizes, as a stock one does after `early_initialization`.
+        if not self.is_initialized or not (self.is_compileable or self._length()):
             self.lazy_initialization(key_states, value_states)
         if key_states.requires_grad or value_states.requires_grad:
             self.has_cut_gradients = True
@@ -72,9 +95,15 @@ class StoreLayer(CacheLayerMixin):
         self.store.append(key_states, value_states)
         return self._for_attention(self.store.view(), None if self.store.capacity else self._length())
 
+    def _like(self) -> Tensor:
+        """Storage cuts gradients off, so a backward that would reach it must raise."""
+        return self.cut_gradients if self.has_cut_gradients else self.cut_gradients.detach()
+
+    def _sides_of(self, view: KVView) -> tuple[tuple[Tensor, Tensor | None, int], ...]:
+        return (view.k, view.k_exponents, self.store.head_dim), (view.v, view.v_exponents, self.store.value_dim)
+
     def _for_attention(self, view: KVView, tokens: int | None = None) -> tuple[Any, ...]:
-        """The keys and the values. Storage cuts gradients off, so a backward that would reach it must raise."""
-        like = self.cut_gradients if self.has_cut_gradients else self.cut_gradients.detach()
+        like = self._like()
 
         def side(rows: Tensor, exponents: Tensor | None, size: int) -> Any:
             if exponents is not None:
@@ -82,15 +111,52 @@ class StoreLayer(CacheLayerMixin):
             # A new alias, since neither a graph nor a mark may hang on the buffer itself.
             return depending_on((rows if rows.shape[3] == size else rows[..., :size]).detach(), like)
 
-        return side(view.k, view.k_exponents, self.store.head_dim), side(view.v, view.v_exponents, self.store.value_dim)
+        keys, values = self._sides_of(view)
+        return side(*keys), side(*values)
 
-    @torch.compiler.disable(reason="hf.Cache needs its length on the host, except for one token with a capacity")
+    @torch.compiler.disable(reason="the keys and values of a fixed, quantized or ring layer are read outside graphs")
+    def _lend(self) -> dict[str, Tensor]:
+        if self.lent is None and self.is_initialized:
+            with torch.inference_mode(False):
+                view, lent = self.store.recent(), {}
+                first = max(view.k.shape[2] - self._tokens_shown(), 0)
+                for name, (rows, exponents, size) in zip(_SIDES, self._sides_of(view), strict=True):
+                    numbers = rows if exponents is None else dequantized(rows, exponents).to(self.dtype)
+                    lent[name] = depending_on(numbers[:, :, first:, :size].clone(), self._like())
+            self.lent = lent
+        return self.lent or {}
+
+    def _tokens_shown(self) -> int:
+        return self._length()
+
+    def _replace(self, name: str, rows: Any) -> None:
+        if rows is None and self.store is None:
+            return
+        lent = self._lend()
+        if _layout(rows) != _layout(lent.get(name)):
+            raise ValueError(
+                f"{name} is set to {_layout(rows)}, but a fixed, quantized or ring layer must keep its "
+                f"{_layout(lent.get(name))}: use the cache's own methods, or a stock cache"
+            )
+        self.lent = lent | {name: rows}
+
+    def write_back(self) -> None:
+        if self.lent is not None:
+            keys, values = self.lent.values()
+            self.has_cut_gradients |= keys.requires_grad or values.requires_grad
+            self.store.overwrite(keys.detach(), values.detach())
+            self.lent = None
+
+    @torch.compiler.disable(reason="hf.Cache needs its length on the host, unless it has a capacity")
     def _length(self) -> int:
         return self.store.num_tokens if self.is_initialized else 0
 
     def get_seq_length(self) -> int | Tensor:
         """With a capacity it stays on the device, so that one compiled graph serves every step."""
-        return self.store.length.clone() if self.is_compileable and self.is_initialized else self._length()
+        if self.is_compileable and self.is_initialized:
+            length: Tensor = self.store.view().kv_len.to(self.device, copy=True)
+            return length
+        return self._length()
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, Any]:
         return self.capacity or self._length() + query_length, 0
@@ -98,57 +164,135 @@ class StoreLayer(CacheLayerMixin):
     def get_max_length(self) -> int:
         return self.capacity or -1
 
+    def _if_static(self) -> Any:
+        """For the attributes that only a stock static layer has, and only once it is initialized."""
+        if not (self.is_compileable and self.is_initialized):
+            raise AttributeError("only a layer with a capacity has this, from its first keys on")
+        return self.store
+
+    batch_size = property(lambda layer: layer._if_static().keys.shape[0])
+    num_heads = property(lambda layer: layer._if_static().keys.shape[1])
+    k_head_dim = property(lambda layer: layer._if_static().head_dim)
+    v_head_dim = property(lambda layer: layer._if_static().value_dim)
+    max_cache_len = property(lambda layer: layer.get_max_length())
+    cumulative_length = property(lambda layer: layer.get_seq_length())
+    dtype: Any = property(lambda layer: layer.cut_gradients.dtype)
+    device: Any = property(lambda layer: layer.cut_gradients.device)  # where it belongs, also while offloaded
+
     def reset(self) -> None:
         """Without a capacity, the next batch may have another size."""
-        self.is_initialized &= self.is_compileable
-        if self.is_initialized:
+        if self.is_compileable and self.is_initialized:
+            self.write_back()
             self.store.reset()
+        else:
+            self.__dict__.update(store=None, lent=None, is_initialized=False)
         self.has_cut_gradients = False
 
     def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove > 0:
-            raise ValueError(f"tokens_to_remove is {tokens_to_remove}, but it must be minus the number to remove")
-        if tokens_to_remove and self.is_initialized:
-            self.store.rollback(-int(tokens_to_remove))
+        if argument := int(tokens_to_remove):  # generate() crops by 0 on each step, and must not wait for the length
+            self.write_back()
+            if removed := _removed_by_crop(argument, self._length()):
+                self.store.rollback(removed)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if self.is_initialized:
+            self.write_back()
+            keys = self.store.keys
             self.store.reorder(beam_idx)
+            if self.store.keys is not keys:
+                self._mark_static()
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.is_initialized:
-            self.store.reorder(torch.arange(len(self.store.keys), device=self.store.length.device)[indices])
+            device = indices.device if isinstance(indices, Tensor) else None
+            self.reorder_cache(torch.arange(len(self.store.keys), device=device)[indices])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.is_initialized:
-            self.store.reorder(torch.arange(len(self.store.keys)).repeat_interleave(repeats))
+            self.reorder_cache(torch.arange(len(self.store.keys)).repeat_interleave(repeats))
+
+    def offload(self) -> None:
+        if self.is_initialized:
+            self.write_back()
+            self.store.cpu()
+
+    def prefetch(self) -> None:
+        if self.is_initialized:
+            self.write_back()
+            self.store.to(self.device)
+            self._mark_static()
 
     def __copy__(self) -> "StoreLayer":
         """A copy that shared the store would overwrite the original's tokens."""
         return copy.deepcopy(self)
 
+    def __getstate__(self) -> dict[str, Any]:
+        self.write_back()
+        return self.__dict__
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update({name: state[name] for name in state if name not in _SIDES})  # the first release had those
+        if not self.is_initialized:
+            self.store = None
+            return
+        with torch.inference_mode(False):
+            self.cut_gradients = self.cut_gradients.new_zeros(()).requires_grad_()
+        self._mark_static()
+
 
 class RingLayer(StoreLayer):
-    """One token attends the ring where it lies. Several get an ordered copy of their window, which suits any mask."""
+    """One token attends the ring where it lies. Several get an ordered copy of their window, which suits any mask.
+
+    While `record_past` is set, the ring widens to keep every token since the last `crop`, as the stock layer does.
+    """
 
     is_sliding = True
+    record_past = False
+    recorded_from: int | None = None  # the length at the first eager update since the last crop
 
     def __init__(self, model_type: str, capacity: int | None, quantize: str | None, window: int) -> None:
         super().__init__(model_type, capacity, quantize)
         self.sliding_window = window
         self.spare_slots = SPARE_SLOTS
 
+    def _first_sizes(self) -> dict[str, Any]:
+        return {"capacity": self.sliding_window + self.spare_slots, "sliding_window": self.sliding_window}
+
     def _slots(self) -> int:
-        return self.store.keys.shape[2] if self.is_initialized else self.sliding_window + self.spare_slots
+        slots: int = self.store.capacity if self.is_initialized else self._first_sizes()["capacity"]
+        return slots
+
+    def _recorded(self) -> int:
+        return 0 if self.recorded_from is None else max(self._length() - self.recorded_from, 0)
+
+    def slots_for(self, new_tokens: int) -> int:
+        """How many it needs to take them."""
+        spare = self._recorded() + new_tokens if self.record_past else 0
+        return self.sliding_window + (self.spare_slots if spare <= self.spare_slots else 1 << spare.bit_length())
+
+    def resize(self, slots: int) -> None:
+        if self.is_initialized and slots != self._slots():
+            self.write_back()
+            self.store.capacity = slots
+            self._mark_static()
 
     def activate_past_recording(self, recurrent_states_to_keep: int = 0, **others: Any) -> None:
-        """generate() says here how many drafted tokens it may take back."""
-        self.spare_slots = max(self.spare_slots, recurrent_states_to_keep or 0)
-        if self.is_initialized:
-            self.store.reserve(self.sliding_window + self.spare_slots)
+        """Newer releases of generate() say here how many drafted tokens they may take back."""
+        self.spare_slots, self.record_past = max(self.spare_slots, recurrent_states_to_keep or 0), True
 
-    def _past(self) -> int:
-        return min(self._length(), self.sliding_window - 1)
+    def _tokens_shown(self) -> int:
+        return self.sliding_window - 1 + self._recorded()
+
+    def _receive(self, key_states: Tensor, value_states: Tensor) -> None:
+        super()._receive(key_states, value_states)
+        if torch.compiler.is_compiling():
+            return
+        if not self.record_past:
+            self.recorded_from = None
+        elif self.recorded_from is None:
+            self.recorded_from = self._length()
+        if (slots := self.slots_for(key_states.shape[2])) > self._slots():
+            self.resize(slots)
 
     def update(self, key_states: Tensor, value_states: Tensor, *ignored: Any, **options: Any) -> Any:
         if key_states.shape[2] == 1:
@@ -157,16 +301,46 @@ class RingLayer(StoreLayer):
                 setattr(ring[0], OUT_OF_ORDER, True)
             return ring
         self._receive(key_states, value_states)
-        window: tuple[Any, ...] = key_states, value_states
-        if (past := self._past()) or self.quantize:
-            window = self._for_attention(self.store.recent(past, key_states, value_states))
+        window = self._window(key_states, value_states)
         self.store.append(key_states, value_states)
         return window
+
+    def _window(self, key_states: Tensor, value_states: Tensor) -> tuple[Any, ...]:
+        """With a capacity its size does not depend on the length, so that one graph serves every chunk of a prompt."""
+        whole = self.sliding_window - 1
+        past = whole if self.is_compileable and torch.compiler.is_compiling() else min(self._length(), whole)
+        if not (past or self.quantize or self.is_compileable):
+            return key_states, value_states
+        view = self.store.recent(past, key_states, value_states)
+        if self.is_compileable and past < whole:
+            free = (0, 0, 0, whole - past)
+            view = KVView(*(F.pad(part, free) if isinstance(part, Tensor) else part for part in view))  # type: ignore[arg-type]
+        return self._for_attention(view)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, Any]:
         if query_length == 1:
             return self._slots(), RingSlots(self.model_type, self.sliding_window)
-        return self._past() + query_length, self._length() - self._past()
+        whole = self.sliding_window - 1
+        length = self.get_seq_length() if torch.compiler.is_compiling() else self._length()
+        first = (length - whole).clamp(min=0) if isinstance(length, Tensor) else max(length - whole, 0)
+        return (whole if self.is_compileable else min(self._length(), whole)) + query_length, first
 
     def get_max_length(self) -> int:
-        return self.sliding_window
+        return min(self.sliding_window, self.capacity or self.sliding_window)
+
+    def reset(self) -> None:
+        super().reset()
+        self.recorded_from = None
+
+    def crop(self, tokens_to_remove: int) -> None:
+        self.write_back()
+        super().crop(tokens_to_remove)
+        self.recorded_from = None
+
+
+def size_rings(layers: list[Any], window: int, new_tokens: int) -> None:
+    """Rings of one window share a mask, which counts their slots. So they get one size, before the mask is made."""
+    rings = [layer for layer in layers if isinstance(layer, RingLayer) and layer.sliding_window == window]
+    slots = max(ring.slots_for(new_tokens) for ring in rings)
+    for ring in rings:
+        ring.resize(slots)
