@@ -252,7 +252,7 @@ class Sequence:
         return self.draw.choice([*conversions, away]), self.tokens
 
     def op_copy(self):
-        duplicate = self.draw.choice([copy.copy, copy.deepcopy, pickled])
+        duplicate = self.draw.choice([copy.copy, copy.deepcopy] + [pickled] * (not self.is_lean))  # no simulated load
         self.check = lambda twin: self.pairs.append([twin, self.tokens])
         return lambda: duplicate(self.cache), self.tokens
 

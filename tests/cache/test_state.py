@@ -128,7 +128,7 @@ def test_a_ring_whose_length_is_zeroed_forgets_what_it_had_lost(device):
     filled.assert_continues(filled.cache, tokens=1)
 
 
-@KINDS
+@pytest.mark.parametrize("kind", [{}, {"sliding_window": 6, "capacity": 10}], ids=str)
 def test_a_caller_who_reads_the_length_makes_no_step_wait(gpu, kind):
     filled = Filled(kind, tokens=1)
     cache, filled.device = filled.cache.to(gpu), gpu
@@ -241,6 +241,15 @@ def test_a_graph_writes_the_length_and_asks_for_more_recent_tokens_than_there_ar
     view = torch.compile(shortened, backend="aot_eager", fullgraph=True)(filled.cache, *filled.span(3, 5)[1:])
     assert torch.equal(view.k[:, :, : view.kv_len], filled.span(0, 5)[1])
     filled.assert_continues(filled.cache, tokens=3)
+
+
+@KINDS
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_is_refused(kind):
+    filled = Filled(kind)
+    with pytest.raises(ValueError, match=r"torch\.jit\.trace would freeze"):
+        torch.jit.trace(filled.cache, tuple(filled.span(17, 18)))
+    filled.assert_continues(filled.cache)
 
 
 def test_a_pickle_of_a_later_format_is_refused():

@@ -341,6 +341,28 @@ def test_generation_with_offloading(cuda, capacity):
     assert cache.layers[1].keys.is_cpu
 
 
+@pytest.mark.filterwarnings("ignore")
+@torch.no_grad()
+def test_under_jit_trace_a_growing_layer_concatenates_and_a_ring_refuses():
+    def twice(index):
+        def forward(k):
+            cache = hf.Cache(eager("gemma2").config)
+            cache.update(k, k, index)
+            return cache.update(2 * k, k, index)[0]
+
+        return torch.jit.trace(forward, torch.ones(1, 1, 2, 8))
+
+    k = torch.randn(1, 1, 3, 8)
+    assert torch.equal(twice(1)(k), torch.cat([k, 2 * k], dim=2))
+    with pytest.raises(ValueError, match=r"torch\.jit\.trace would freeze"):
+        twice(0)
+
+
+def test_a_ring_refuses_rows_that_are_too_wide_by_name():
+    with pytest.raises(ValueError, match=r"'gemma2' caches rows of size 1024.*use a stock cache"):
+        hf.Cache(eager("gemma2").config).update(*torch.ones(2, 1, 1, 3, 1024), 0)
+
+
 def test_cross_attention_keeps_a_stock_layer():
     config = transformers.MllamaTextConfig(num_hidden_layers=2, cross_attention_layers=[1])
     cache = hf.Cache(config, 20)

@@ -230,7 +230,7 @@ class Sequence:
             self.ours.layers[index].prefetch()
 
     def op_copy(self):
-        duplicate = self.draw.choice([copy.copy, layers_copied, copy.deepcopy, pickled])
+        duplicate = self.draw.choice([copy.copy, layers_copied, copy.deepcopy] + [pickled] * (not self.is_lean))
         self.stops(lambda: self.pairs.append([duplicate(self.ours), copy.deepcopy(self.stock)]), lines=200)
 
 

@@ -38,6 +38,13 @@ def test_transforms_and_tracers_are_noticed():
     assert seen == [(False, False, False), (True, False, True), (True, True, False), (True, False, False)]
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_is_noticed():
+    seen = [pytorch.is_jit_traced()]
+    torch.jit.trace(lambda x: seen.append(pytorch.is_jit_traced()) or x + 1, torch.ones(1), check_trace=False)
+    assert seen == [False, True]
+
+
 def test_several_tensors_are_written_at_once():
     tensors = [torch.ones(2), torch.ones(3, dtype=torch.int8)]
     pytorch.copy_all(tensors, [tensor * 3 for tensor in tensors])

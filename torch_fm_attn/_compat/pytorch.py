@@ -53,6 +53,10 @@ def is_only_mapped() -> bool:
     return _transforms() == {"Vmap"}
 
 
+def is_jit_traced() -> bool:
+    return not is_dynamo_compiling() and _get_tracing_state() is not None
+
+
 def is_traced() -> bool:
     """Whether anything may record or transform the ops that are called on real tensors."""
     return bool(is_dynamo_compiling() or _len_torch_dispatch_stack() or _get_tracing_state() or is_transformed())

@@ -208,7 +208,8 @@ class KVCache(CacheState):
     def _step(self, q: Any, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
         """Without q it only appends."""
         buffers, window = self._buffer_table(), self.sliding_window or 0
-        keys, counter, tokens, length = buffers["keys"], buffers["length"], k.shape[2], self._known_length()
+        keys, counter, tokens = buffers["keys"], buffers["length"], k.shape[2]
+        length = None if self._joins_graph(counter) else self._host_length.current(counter) or self._known_length()
         if length is not None and length + tokens > (MAX_RING_POSITION if window else keys.shape[2]):
             return self._make_room_and_step(q, k, v, options)
         is_held = None
@@ -219,18 +220,18 @@ class KVCache(CacheState):
         wants_lse, named = self._arguments(q, options) if options or self._is_padded else (False, options)
         lse = q.new_empty(q.shape[:3], dtype=torch.float32) if wants_lse else None
 
-        inputs = q, k, v, *named.values()
+        inputs = (q, k, v, *named.values()) if named else (q, k, v)
         has_gradient = needs_gradient(*inputs)
         if has_gradient:
             (q, k, v), named = detached(inputs[:3]), _detached_values(named)
-        stored = keys, buffers["values"], buffers["key_exponents"], buffers["value_exponents"]
-        op = _step_op if length is None else _eager_step_op
-        out = op(q, *stored, counter, length, window, k, v, buffers["_next_length"], lse, **named)
+        values, k_exponents, v_exponents = buffers["values"], buffers["key_exponents"], buffers["value_exponents"]
+        op, next_length = _step_op if length is None else _eager_step_op, buffers["_next_length"]
+        out = op(q, keys, values, k_exponents, v_exponents, counter, length, window, k, v, next_length, lse, **named)
         if length is not None:
             self._host_length.note(counter, length + tokens)
         if q is None:
             return None
-        result = self._finished(out, lse, is_held)
+        result = self._finished(out, lse, is_held) if wants_lse or self._is_padded or is_held is not None else out
         return depending_on(result, *inputs) if has_gradient else result
 
     def _arguments(self, q: Any, given: dict[str, Any]) -> tuple[bool, dict[str, Any]]:

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from .._compat.pytorch import BufferModule, break_graph
+from .._compat.pytorch import BufferModule, break_graph, is_jit_traced
 from .._dispatch.arguments import integer_in
 from .._extension.limits import DTYPES, MAX_HEAD_SIZE, MAX_TOKENS
 from . import rows
@@ -17,6 +18,7 @@ from .ring import SPARE_SLOTS, Ring
 
 _PICKLE_FORMAT = 2
 _COUNTERS = ("length", "_next_length", "_oldest")
+_JIT_TRACED = "torch.jit.trace would freeze a cache's length: use torch.export or torch.compile"
 _GROWING_IN_GRAPH = "a growing KVCache cannot be compiled, exported or captured: give it a capacity"
 
 
@@ -48,6 +50,8 @@ class CacheState(BufferModule):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
+        if is_jit_traced():
+            raise ValueError(_JIT_TRACED)
         heads = integer_in("batch", batch, 0), integer_in("kv_heads", kv_heads, 1)
         self.head_dim = integer_in("head_dim", head_dim, 1, MAX_HEAD_SIZE)
         self.value_dim = integer_in("value_dim", head_dim if value_dim is None else value_dim, 1, MAX_HEAD_SIZE)
@@ -104,7 +108,7 @@ class CacheState(BufferModule):
         self._grows = capacity is None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in (*rows.NAMES, *_COUNTERS) and isinstance(value, Tensor) and not torch.compiler.is_compiling():
+        if name in (*rows.NAMES, *_COUNTERS) and isinstance(value, Tensor) and not is_compiling():
             value = self._as_buffer(name, value)
         super().__setattr__(name, value)
 
@@ -236,7 +240,9 @@ class CacheState(BufferModule):
         return host.note(self._counter(), length)
 
     def _joins_graph(self, counter: Tensor) -> bool:
-        if not (torch.compiler.is_compiling() or (counter.is_cuda and torch.cuda.is_current_stream_capturing())):
+        if not (is_compiling() or (counter.is_cuda and torch.cuda.is_current_stream_capturing())):
+            if is_jit_traced():
+                raise ValueError(_JIT_TRACED)
             return False
         if self._grows:
             if torch.compiler.is_dynamo_compiling():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
-from .._compat.pytorch import count_tensors_sharing
+from .._compat.pytorch import count_tensors_sharing, is_jit_traced
 from .._dispatch.arguments import autocast_dtype
 from .._extension.limits import MAX_HEAD_SIZE
 from .._kv_cache.cache import KVCache
@@ -74,7 +74,9 @@ class GrowingLayer(DynamicLayer):
 
     def _can_store(self, k: Tensor, v: Tensor) -> bool:
         # A write in place would cut off the gradients of stored rows, and spoil those saved for a query's backward.
-        if torch.is_grad_enabled() or torch.compiler.is_compiling() or max(k.shape[3], v.shape[3]) > MAX_HEAD_SIZE:
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or is_jit_traced():
+            return False
+        if max(k.shape[3], v.shape[3]) > MAX_HEAD_SIZE:
             return False
         held = (self.keys, self.values) if self.get_seq_length() else ()
         return all(rows.dtype == k.dtype for rows in (v, *held)) or autocast_dtype(k) is not None  # stock promotes

@@ -12,6 +12,7 @@ from .._compat.pytorch import mark_static_address
 from .._dispatch.arguments import autocast_dtype
 from .._dispatch.inference_only import depending_on
 from .._dispatch.kv_view import KVView
+from .._extension.limits import MAX_HEAD_SIZE
 from .._kv_cache.cache import KVCache
 from .._kv_cache.ring import SPARE_SLOTS
 from .._kv_cache.rows import dequantized
@@ -51,6 +52,7 @@ class StoreLayer(CacheLayerMixin):
     store: Any = None  # a KVCache while `is_initialized`
     cut_gradients: Tensor  # stands for the rows that required a gradient
     lent: dict[str, Tensor] | None = None
+    has_seen_tokens = False
     keys, values = _side("keys"), _side("values")
 
     def __init__(self, model_type: str, capacity: int | None, quantize: str | None) -> None:
@@ -62,6 +64,11 @@ class StoreLayer(CacheLayerMixin):
     @torch.compiler.disable(reason="hf.Cache allocates outside graphs: call early_initialization, or run eagerly first")
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         batch, kv_heads, _, head_dim = key_states.shape
+        if (size := max(head_dim, value_states.shape[3])) > MAX_HEAD_SIZE:
+            raise ValueError(
+                f"model type {self.model_type!r} caches rows of size {size}, but the fixed, quantized and ring layers "
+                f"of hf.Cache take at most {MAX_HEAD_SIZE}: use a stock cache"
+            )
         kind: dict[str, Any] = {"dtype": autocast_dtype(key_states) or key_states.dtype, "device": key_states.device}
         sizes = {"value_dim": value_states.shape[3], **self._first_sizes()}
         store = KVCache(batch, kv_heads, head_dim, quantize=self.quantize, **sizes, **kind)
@@ -70,7 +77,8 @@ class StoreLayer(CacheLayerMixin):
         if self.is_compileable:
             for buffer in store.buffers():
                 buffer.zero_()  # a mask hides the free slots, but does not keep them from being read
-        self.__dict__.update(store=store, cut_gradients=cut_gradients, lent=None, is_initialized=True)  # at once
+        new = {"store": store, "cut_gradients": cut_gradients, "lent": None, "has_seen_tokens": False}
+        self.__dict__.update(new, is_initialized=True)  # at once
         self._mark_static()
 
     def _first_sizes(self) -> dict[str, Any]:
@@ -84,9 +92,12 @@ class StoreLayer(CacheLayerMixin):
 
     def _receive(self, key_states: Tensor, value_states: Tensor) -> None:
         self.write_back()
-        # Without a capacity, an empty layer takes any sizes, as a stock one does after `early_initialization`.
-        if not self.is_initialized or not (self.is_compileable or self._length()):
-            self.lazy_initialization(key_states, value_states)
+        if not (self.is_initialized and (self.is_compileable or self.has_seen_tokens)):
+            # Without a capacity the first tokens decide the sizes, as on a stock layer after `early_initialization`.
+            if self.is_initialized and self._length():
+                self.has_seen_tokens = True
+            else:
+                self.lazy_initialization(key_states, value_states)
         if key_states.requires_grad or value_states.requires_grad:
             self.has_cut_gradients = True
 
@@ -289,7 +300,8 @@ class RingLayer(StoreLayer):
             return
         if not self.record_past:
             self.recorded_from = None
-        elif self.recorded_from is None:
+            return
+        if self.recorded_from is None:
             self.recorded_from = self._length()
         if (slots := self.slots_for(key_states.shape[2])) > self._slots():
             self.resize(slots)
@@ -333,7 +345,7 @@ class RingLayer(StoreLayer):
         self.recorded_from = None
 
     def crop(self, tokens_to_remove: int) -> None:
-        self.write_back()
+        self.write_back()  # it shows fewer tokens afterwards
         super().crop(tokens_to_remove)
         self.recorded_from = None
 
