@@ -233,6 +233,18 @@ def test_a_copy_and_its_original_leave_each_other_alone(capacity, duplicate):
         assert_close(model(tokens[:, 12:], past_key_values=caches[0]).logits, eager("gemma2")(tokens).logits[:, 12:])
 
 
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+@torch.no_grad()
+def test_a_copy_made_under_inference_mode_has_its_own_linear_layers(duplicate):
+    model, tokens = ours("qwen3_5_text"), torch.randint(2, VOCABULARY, (1, 9))
+    cache = hf.Cache(model.config)
+    with torch.inference_mode():
+        model(tokens[:, :8], past_key_values=cache)
+        twins = [duplicate(cache), duplicate(cache)]
+    for twin in twins:
+        assert_close(model(tokens[:, 8:], past_key_values=twin).logits, eager("qwen3_5_text")(tokens).logits[:, 8:])
+
+
 @torch.no_grad()
 def test_keys_that_were_handed_out_stay_as_they_were():
     model = ours("llama")

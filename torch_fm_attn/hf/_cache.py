@@ -21,6 +21,9 @@ from ._support import NAME
 # The first release's pickles name these.
 _GrowingLayer, _StoreLayer, _RingLayer, _Private = GrowingLayer, StoreLayer, RingLayer, SimpleNamespace
 
+# A stock layer that was copied under inference mode could not be written outside it.
+_deep_copy = torch.inference_mode(False)(copy.deepcopy)
+
 
 class Cache(transformers.Cache):
     """For `past_key_values=`. Attention layers append in place, and those with a sliding window are rings.
@@ -100,10 +103,19 @@ class Cache(transformers.Cache):
             yield layer.keys, layer.values, None if window is None else torch.tensor(window)
 
     def __copy__(self) -> "Cache":
-        """Layers are written in place, so a copy shares none."""
+        """Layers are written in place, so a copy shares none. Those that concatenate keep their gradients."""
+        concatenating = GrowingLayer, DynamicLayer, DynamicSlidingWindowLayer
+        shallow = {id(layer): copy.copy(layer) for layer in self.layers if type(layer) in concatenating}
+        return self._with(layers=_deep_copy(self.layers, shallow))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
+        twin = memo[id(self)] = self._with()
+        twin.__dict__.update(_deep_copy(self.__dict__, memo))
+        return twin
+
+    def _with(self, **attributes: Any) -> "Cache":
         twin = type(self).__new__(type(self))
-        layers = [(copy.copy if isinstance(layer, DynamicLayer) else copy.deepcopy)(layer) for layer in self.layers]
-        twin.__dict__.update(vars(self), layers=layers)
+        twin.__dict__.update(self.__dict__, **attributes)
         return twin
 
     def reset(self) -> None:

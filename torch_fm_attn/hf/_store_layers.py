@@ -266,6 +266,8 @@ class RingLayer(StoreLayer):
         self.sliding_window = window
         self.spare_slots = SPARE_SLOTS
 
+    cumulative_length_int = property(lambda layer: layer._length())
+
     def _first_sizes(self) -> dict[str, Any]:
         return {"capacity": self.sliding_window + self.spare_slots, "sliding_window": self.sliding_window}
 
