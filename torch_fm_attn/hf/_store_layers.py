@@ -303,7 +303,7 @@ class RingLayer(StoreLayer):
         if not self.record_past:
             self.recorded_from = None
             return
-        if self.recorded_from is None:
+        if self.recorded_from is None or self.recorded_from > self._length():  # a crop may have been interrupted
             self.recorded_from = self._length()
         if (slots := self.slots_for(key_states.shape[2])) > self._slots():
             self.resize(slots)
