@@ -17,7 +17,12 @@ if not os.environ.get("FM_ATTN_SIMULATED"):
 
 from simulator import harness
 
-pytestmark = pytest.mark.mps
+pytestmark = [
+    pytest.mark.mps,
+    pytest.mark.skipif(
+        not torch.__version__.startswith("2.13."), reason="it binds the arguments of torch 2.13's kernels"
+    ),
+]
 
 INCLUDE = Path(torch.__file__).parent / "include"
 TYPES = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat", torch.bool: "bool"}
@@ -33,8 +38,6 @@ namespace c10 { namespace metal { template <typename T> using accum_t = float; }
 
 def header(path):
     """Without its includes, and with its hundreds of instantiations switched off."""
-    if not (INCLUDE / path).exists():
-        pytest.skip(f"torch {torch.__version__} does not install {path}")
     text = (INCLUDE / path).read_text(encoding="ascii", errors="ignore")
     text = re.sub(r"(?m)^#(include|pragma once).*", "", text)
     text = re.sub(r"(?mi)^(?=#define instantiate_)", "#if 0\n", text, count=1)
