@@ -28,6 +28,8 @@ def long_if_simulated(*values):
 # In the simulator, `make test` takes float16 alone. test_bounds.py still runs each kernel there in all three.
 MOSTLY_FLOAT16 = [torch.float16, *map(long_if_simulated, (torch.float32, torch.bfloat16))]
 
+needs_jit_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has removed torch.jit.trace")
+
 
 def uniform(*shape, dtype=torch.float32):
     return (torch.rand(shape) * 2 - 1).to(dtype)

@@ -7,6 +7,7 @@ DTensor's names are tested by integration/test_distributed.py, which needs sever
 import pytest
 import torch
 import transformers
+from support import needs_jit_trace
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -38,6 +39,7 @@ def test_transforms_and_tracers_are_noticed():
     assert seen == [(False, False, False), (True, False, True), (True, True, False), (True, False, False)]
 
 
+@needs_jit_trace
 @pytest.mark.filterwarnings("ignore")
 def test_jit_trace_is_noticed():
     seen = [pytorch.is_jit_traced()]

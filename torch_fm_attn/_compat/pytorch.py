@@ -1,4 +1,4 @@
-"""PyTorch's private names. Tried with 2.11 and 2.13."""
+"""PyTorch's private names. Tried with 2.11, 2.13 and 2.16."""
 
 import functools
 from collections.abc import Callable
