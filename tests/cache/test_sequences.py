@@ -101,7 +101,7 @@ class Sequence:
         assert all(holds(*pair) for pair in self.pairs)
 
     def outcome(self, mode, call, after):
-        results, before = [], self.tokens
+        results, before, stopped = [], self.tokens, False
         if after is None:
             if not before.is_vague:
                 with mode(), pytest.raises(ValueError, match=r"cache|ring|must"):
@@ -109,14 +109,17 @@ class Sequence:
             return before
         try:
             with mode():
-                stopped = is_stopped(self.draw, lambda: results.append(call()), lines=90, ops=12)
+                if not before.is_vague:  # `holds` sees too little of a vague ring to tell old from new
+                    stopped = is_stopped(self.draw, lambda: results.append(call()), lines=90, ops=12)
+                else:
+                    results.append(call())
         except ValueError as error:
             if before.is_vague and any(word in str(error) for word in ("ring", "n is", "holds only")):
                 return before
             raise
         if stopped:
             self.log.append("stopped")
-            return replace(after if holds(self.cache, after) else before, is_vague=before.is_vague or after.is_vague)
+            return after if holds(self.cache, after) else before
         self.check(*results)
         return after
 
