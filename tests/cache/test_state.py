@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import assert_accurate, make_inputs, same_bits
+from support import assert_accurate, make_inputs, needs_jit_trace, same_bits
 from support.caches import as_stored, pickled, poisoned_cache
 
 import torch_fm_attn as fa
@@ -244,6 +244,7 @@ def test_a_graph_writes_the_length_and_asks_for_more_recent_tokens_than_there_ar
 
 
 @KINDS
+@needs_jit_trace
 @pytest.mark.filterwarnings("ignore")
 def test_jit_trace_is_refused(kind):
     filled = Filled(kind)

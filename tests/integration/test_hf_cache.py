@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import transformers
-from support import ROOT, long_case
+from support import ROOT, long_case, needs_jit_trace
 from support.hf import HOLES, STEPS, Spy, assert_close, compiling_afresh, eager, ours
 from support.tiny_models import VOCABULARY, WINDOW, generated_logits, left_padded
 from torch._dynamo.utils import counters
@@ -353,6 +353,7 @@ def test_generation_with_offloading(cuda, capacity):
     assert cache.layers[1].keys.is_cpu
 
 
+@needs_jit_trace
 @pytest.mark.filterwarnings("ignore")
 @torch.no_grad()
 def test_under_jit_trace_a_growing_layer_concatenates_and_a_ring_refuses():

@@ -65,7 +65,7 @@ def test_a_pickled_transformers_cache_continues(release, kind):
     def attended(cache, layer, span):
         q, k, v = stored.sequence(*span)
         sizes = dict(zip(("kv_length", "kv_offset"), cache.get_mask_sizes(q.shape[2], layer), strict=True))
-        mask = hf.describe_mask(q_length=q.shape[2], q_offset=span[0], config=cache._config, **sizes)
+        mask = hf.describe_mask(batch_size=2, q_length=q.shape[2], q_offset=span[0], config=cache._config, **sizes)
         return hf.attend(torch.nn.Identity(), q, *cache.update(k, v, layer), mask)[0]
 
     old, new = unpickled(release, "hf_caches.pt")[kind], stored.filled_hf_cache(kind)
