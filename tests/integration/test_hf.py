@@ -128,28 +128,3 @@ def test_a_whole_forward_compiles_with_its_masks():
     with torch.no_grad():
         logits = torch.compile(ours("gemma2"), backend="eager", fullgraph=True)(**inputs, use_cache=False).logits
         assert_close(logits[:, 4:], eager("gemma2")(**inputs).logits[:, 4:])
-
-
-@pytest.mark.parametrize(("model_type", "message"), [("bloom", "itself"), ("mpt", "itself"), ("deepseek_v4", "fused")])
-def test_a_model_that_we_would_get_wrong_is_refused_either_way(model_type, message):
-    with torch.device("meta"):
-        model = tiny_model(model_type)
-        with pytest.raises(ValueError, match=f"'{model_type}'.* {message}"):
-            hf.enable(model)
-        assert model.config._attn_implementation == "eager"
-        with pytest.raises(ValueError, match=f"'{model_type}'.* {message}"):
-            tiny_model(model_type, "fm_attn")
-
-
-@pytest.mark.parametrize("use", [lambda mask: mask[:, 0], lambda mask: mask.dtype, torch.ones(1).add, torch.exp])
-def test_a_model_that_computes_with_its_mask_is_refused(use):
-    model = ours("llama")
-    model.model.layers[0].register_forward_pre_hook(lambda _, __, given: use(given["attention_mask"]), with_kwargs=True)
-    with pytest.raises(ValueError, match="'llama' works on its attention mask itself"):
-        model(HOLES)
-
-
-@pytest.mark.parametrize("keyword", [{"output_attentions": True}, {"indices": HOLES}, {"sinks": torch.ones(4)}])
-def test_an_unknown_keyword_is_refused_by_name(keyword):
-    with pytest.raises(ValueError, match=next(iter(keyword))):
-        ours("llama")(HOLES, **keyword)

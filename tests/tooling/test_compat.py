@@ -4,14 +4,19 @@ DTensor's names are tested by integration/test_distributed.py, which needs sever
 `test_compiled_with_both_caches_in_one_tensor_and_a_changing_int`. integration/test_activate.py tests those of SDPA.
 """
 
+import types
+
 import pytest
 import torch
 import transformers
 from support import needs_jit_trace
+from support.tiny_models import tiny_model
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import masking_utils
+from transformers.models.llama import modeling_llama
+from transformers.models.sam import modeling_sam
 
 import torch_fm_attn.hf  # noqa: F401  (hooks into the loading of models)
 from torch_fm_attn._compat import hf, pytorch
@@ -73,6 +78,7 @@ def test_ops_and_libraries():
     pytorch.unregister(library)
     assert not hasattr(torch.ops.fm_attn_test, "twice")
     assert pytorch.leaves_of(([1], {"a": (2,)})) == [1, 2]
+    assert pytorch.map_leaves(str, ([1], {"a": (2,)})) == (["1"], {"a": ("2",)})
 
 
 def test_a_symbolic_size_has_an_example():
@@ -111,10 +117,23 @@ def test_a_module_has_a_say_in_its_conversion():
 
 def test_what_models_declare():
     assert hf.attention_of(transformers.LlamaConfig(attn_implementation="eager")) == "eager"
-    models = transformers.LlamaModel, transformers.BloomModel
-    assert [(hf.uses_attention_interface(model), hf.supports_sdpa(model)) for model in models] == [(1, 1), (0, 0)]
+    assert [hf.supports_sdpa(model) for model in (transformers.LlamaModel, transformers.BloomModel)] == [True, False]
+    layers = modeling_llama.LlamaAttention, modeling_llama.LlamaDecoderLayer, modeling_sam.SamVisionAttention
+    assert [hf.uses_attention_interface(layer) for layer in layers] == [True, False, False]
+    assert [table["sdpa"] for table in hf.attention_tables(layers[2])] == [modeling_sam.SamVisionSdpaAttention]
+    config = transformers.LlavaConfig()
+    hf.set_attention(types.SimpleNamespace(modules=lambda: [types.SimpleNamespace(config=config)]), "fm_attn")
+    assert hf.attention_of(config.vision_config) == "fm_attn"
     with pytest.raises(ValueError, match="computes attention itself"):
         transformers.BloomModel(transformers.BloomConfig(vocab_size=8, attn_implementation="fm_attn"))
+
+
+def test_a_request_for_attention_weights_is_noticed():
+    model, seen = tiny_model("gpt2"), []
+    model.transformer.h[0].register_forward_hook(lambda *_: seen.append(hf.is_collecting_attention_weights()))
+    for is_asked in (True, False):
+        model(torch.ones(1, 2, dtype=torch.long), output_attentions=is_asked, output_hidden_states=True)
+    assert seen == [True, False]
 
 
 def test_mask_functions_are_recognized():
@@ -123,6 +142,9 @@ def test_mask_functions_are_recognized():
     packed = masking_utils.and_masks(causal, masking_utils.packed_sequence_mask_function(labels))
     assert [hf.is_sliding(function) for function in (causal, sliding, packed)] == [False, True, False]
     assert [hf.may_be_sliding(function) for function in (causal, sliding)] == [False, True]
+    both_ways = masking_utils.sliding_window_bidirectional_mask_function(4)
+    assert [hf.is_bidirectional_sliding(function) for function in (sliding, both_ways, packed)] == [False, True, False]
+    assert not hf.is_sliding(both_ways)
     assert hf.packing_in(sliding) is None
     found, within = hf.packing_in(packed)
     assert found is labels

@@ -2,14 +2,21 @@
 
 import functools
 import inspect
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-from transformers import PreTrainedModel
-from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
+from transformers.utils.output_capturing import _active_collector
 
-_SLIDING: Any = sliding_window_causal_mask_function(1)
+_SLIDING: Any = masking_utils.sliding_window_causal_mask_function(1)
+_BIDIRECTIONAL_SLIDING: Any = masking_utils.sliding_window_bidirectional_mask_function(1)
+
+# Before it, a model with sparse attention left its `indices` for any attention but eager and SDPA to apply.
+FOLDS_INDICES_INTO_MASK = hasattr(masking_utils, "build_attention_mask_from_topk")
 
 
 def attention_of(config: Any) -> str:
@@ -17,38 +24,127 @@ def attention_of(config: Any) -> str:
     return name
 
 
-def uses_attention_interface(model: Any) -> bool:
-    return bool(model._can_set_attn_implementation())
+def set_attention(model: nn.Module, name: str) -> None:
+    """`set_attn_implementation` passes over a class with no source file, and the copies of a config that T5 makes."""
+    for module in model.modules():
+        if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+            config._attn_implementation = name
 
 
 def supports_sdpa(model: Any) -> bool:
     return bool(model._supports_sdpa)
 
 
-def on_choosing_attention(check: Callable[[Any, str], None]) -> None:
-    """Has every model call `check(model, name)` as it loads. transformers has no hook for that."""
-    choose = PreTrainedModel.get_correct_attn_implementation
+def is_collecting_attention_weights() -> bool:
+    """Whether the running model was asked for `output_attentions`. Many do not tell their layers."""
+    collected = _active_collector.global_var if is_dynamo_compiling() else _active_collector.get()
+    return bool(collected) and any(name.endswith("attentions") for name in collected)
+
+
+@functools.lru_cache(maxsize=1024)
+def names_used_by(layer_class: type) -> frozenset[str]:
+    """The globals and attributes in its `forward`, and in the methods and the functions beside it that this calls."""
+    names: set[str] = set()
+    pending, seen = [layer_class.forward], set()  # type: ignore[attr-defined]
+    while pending:
+        function = inspect.unwrap(pending.pop())
+        if not isinstance(function, types.FunctionType) or function in seen:
+            continue
+        seen.add(function)
+        codes = [function.__code__]
+        for code in codes:
+            codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+            names.update(code.co_names)
+            for name in code.co_names:
+                bases = layer_class.__mro__ if name != "forward" or "super" in code.co_names else ()
+                pending += [vars(base)[name] for base in bases if name in vars(base) and base is not nn.Module]
+                if getattr(beside := function.__globals__.get(name), "__module__", None) == function.__module__:
+                    pending.append(beside)
+    return frozenset(names)
+
+
+def uses_attention_interface(layer_class: type) -> bool:
+    return not names_used_by(layer_class).isdisjoint(("ALL_ATTENTION_FUNCTIONS", "get_interface"))
+
+
+def attention_tables(defined: type) -> list[dict[str, type]]:
+    """The tables beside a class or its bases from which older models pick a layer class by the attention's name."""
+    return [table for base in defined.__mro__ for table in _attention_tables_in(base.__module__)]
+
+
+@functools.cache
+def _attention_tables_in(module_name: str) -> list[dict[str, type]]:
+    members = getattr(sys.modules.get(module_name), "__dict__", {})
+    return [table for name, table in members.items() if name.endswith("ATTENTION_CLASSES") and "eager" in table]
+
+
+def _is_being_set_as_a_part(model: Any, name: str) -> bool:
+    """A part has no link to its model, so only the call stack shows that one is building or switching it."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name in ("__init__", "set_attn_implementation"):
+            outer = frame.f_locals.get("self")
+            is_model = isinstance(outer, PreTrainedModel) and outer is not model and "config" in vars(outer)
+            if is_model and attention_of(outer.config) == name:  # type: ignore[union-attr]
+                return True
+    return False
+
+
+def on_choosing_attention(name: str, check: Callable[[Any], None], adapt: Callable[[Any], None]) -> None:
+    """For a model that is loaded with this attention or switched to it. transformers has no hook for either.
+
+    `check(model)` sees the whole model, with its layers built. `adapt(model)` then sees it and each of its parts.
+    """
+    choose, finish = PreTrainedModel.get_correct_attn_implementation, PreTrainedModel.post_init
+    switch = PreTrainedModel.set_attn_implementation
 
     @functools.wraps(choose)
     def choose_checked(model: Any, *arguments: Any, **keywords: Any) -> str:
         chosen: str = choose(model, *arguments, **keywords)
-        check(model, chosen)
+        if chosen == name and not any(True for _ in model.children()):  # it is about to build its layers
+            for table in attention_tables(type(model)):
+                table.setdefault(name, table.get("sdpa", table["eager"]))
+        elif chosen == name and not _is_being_set_as_a_part(model, name):
+            check(model)
         return chosen
 
+    @functools.wraps(finish)
+    def finish_checked(model: Any) -> None:
+        if attention_of(model.config) == name:
+            if not _is_being_set_as_a_part(model, name):
+                check(model)
+            adapt(model)
+        finish(model)
+
+    @functools.wraps(switch)
+    def switch_adapted(model: Any, *arguments: Any, **keywords: Any) -> None:
+        switch(model, *arguments, **keywords)
+        adapt(model)
+
     PreTrainedModel.get_correct_attn_implementation = choose_checked
+    PreTrainedModel.post_init, PreTrainedModel.set_attn_implementation = finish_checked, switch_adapted
 
 
 def may_be_sliding(mask_function: Any) -> bool:
     """Masks with chunks, packing or image blocks share this code. Dynamo can see no further."""
-    return bool(mask_function.__code__ is _SLIDING.__code__)
+    return bool(getattr(mask_function, "__code__", None) is _SLIDING.__code__)
+
+
+def _is_made_like(mask_function: Any, known: Any) -> bool:
+    if not may_be_sliding(mask_function):
+        return False
+    parts, known_parts = mask_function.__closure__[0].cell_contents, known.__closure__[0].cell_contents
+    is_window = len(parts) == 2 and getattr(parts[0], "__code__", None) is known_parts[0].__code__
+    return is_window and parts[1] is known_parts[1]
 
 
 def is_sliding(mask_function: Any) -> bool:
     """Whether it is a causal sliding window and nothing else."""
-    if not may_be_sliding(mask_function):
-        return False
-    parts, known_parts = mask_function.__closure__[0].cell_contents, _SLIDING.__closure__[0].cell_contents
-    return len(parts) == 2 and parts[0].__code__ is known_parts[0].__code__ and parts[1] is causal_mask_function
+    return _is_made_like(mask_function, _SLIDING)
+
+
+def is_bidirectional_sliding(mask_function: Any) -> bool:
+    return _is_made_like(mask_function, _BIDIRECTIONAL_SLIDING)
 
 
 def _captured_by(mask_function: Any, maker: str) -> dict[str, Any]:

@@ -15,6 +15,7 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 is_autocast_on_outside_mps = torch._C._is_any_autocast_enabled
 is_transformed = torch._C._are_functorch_transforms_active
 leaves_of = torch.utils._pytree.tree_leaves
+map_leaves = torch.utils._pytree.tree_map
 unregister = torch.library.Library._destroy
 
 

@@ -3,13 +3,13 @@
 from typing import TypeVar
 
 from torch import nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface
 
-from .._compat.hf import on_choosing_attention
+from .._compat.hf import on_choosing_attention, set_attention
 from ._attend import attend
 from ._cache import Cache
 from ._masks import describe_mask
-from ._support import NAME, require_supported
+from ._support import NAME, require_supported, reroute_direct_sdpa
 
 __all__ = ["Cache", "enable"]
 
@@ -20,12 +20,9 @@ def enable(model: Model) -> Model:
     """Switches a loaded model's attention to this package, and returns the model. One that is refused is unchanged."""
     if not isinstance(model, nn.Module) or not hasattr(model, "set_attn_implementation"):
         raise TypeError(f"model is a {type(model).__name__}, but it must be a transformers model")
-    parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-    for part in parts:
-        require_supported(part)
-    # Some models, T5 among them, give their parts copies of the config that the outer switch does not reach.
-    for part in parts:
-        part.set_attn_implementation(NAME)
+    require_supported(model)
+    set_attention(model, NAME)
+    reroute_direct_sdpa(model)
     return model
 
 
@@ -33,4 +30,4 @@ def enable(model: Model) -> Model:
 AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, describe_mask)
 # transformers itself accepts any registered name for any model.
-on_choosing_attention(lambda model, name: require_supported(model) if name == NAME else None)
+on_choosing_attention(NAME, require_supported, reroute_direct_sdpa)

@@ -1,6 +1,7 @@
 """The function that transformers calls for each attention layer."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -12,46 +13,57 @@ from .._dispatch.inference_only import depending_on
 from .._dispatch.kv_view import KVView
 from .._kv_cache.padding import padded, trimmed
 from .._sdpa.drop_in import top_left_causal
-from ._masks import OUT_OF_ORDER, Mask
+from ._keywords import require_harmless
+from ._masks import OUT_OF_ORDER
 from ._packing import Packing
 from ._quantized import Quantized
+from ._stand_in import Mask
 from ._support import NAME
-
-# Models hand these on to their attention. What the first line describes is already in the mask, the second line
-# describes packed sequences, and eager attention ignores the rest too.
-_KNOWN_KEYWORDS = frozenset(
-    """
-    sliding_window position_ids cache_position
-    cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k seq_idx
-    use_cache return_dict output_hidden_states output_router_logits num_items_in_batch logits_to_keep labels
-    shift_labels token_type_ids position_embeddings deterministic
-    """.split()  # noqa: SIM905
-)
 
 
 def _name_of(module: nn.Module) -> str:
     return type(module).__name__
 
 
+def _as_given(mask: Mask | Tensor | None, q: Tensor, k: Tensor | Quantized) -> Mask | Tensor | None:
+    """Lengths hold only for the sizes that they were made for. At any others, eager attention broadcasts its tensor."""
+    if isinstance(mask, Mask) and (mask.is_tensor() or mask.shape != (q.shape[0], 1, q.shape[2], k.shape[2])):
+        return mask.tensor()
+    return mask
+
+
+def _is_causal_with_no_mask(module: nn.Module, causal: bool | None, queries: int) -> bool:
+    """transformers' own eager attention never reads `is_causal`. Of anyone else's layer, the flag is all we know."""
+    if queries <= 1 or not (getattr(module, "is_causal", False) if causal is None else causal):
+        return False
+    if not type(module).forward.__module__.startswith("transformers.models."):
+        return True
+    if not torch.compiler.is_compiling():
+        warnings.warn(
+            f"{_name_of(module)} has is_causal=True but no mask, so every query sees every key, as in eager attention. "
+            "For causal attention, give it a mask from transformers.masking_utils.create_causal_mask.",
+            stacklevel=1,
+        )
+    return False
+
+
 def _mask_options(
     module: nn.Module, mask: Mask | Tensor | None, causal: bool | None, q: Tensor, k: Tensor | Quantized
 ) -> dict[str, Any]:
     if isinstance(mask, Mask):
-        if mask.keys is not None and mask.keys != k.shape[2]:
-            raise ValueError(
-                f"{_name_of(module)} has {k.shape[2]} keys and a mask for {mask.keys}, so it cannot use {NAME}"
-            )
         return mask.options
     if getattr(k, OUT_OF_ORDER, False):
         raise ValueError(
             f"{_name_of(module)} gets a ready-made mask, which the rings of hf.Cache cannot take: use a stock cache"
         )
     if mask is None:
-        is_causal = getattr(module, "is_causal", True) if causal is None else causal
-        return top_left_causal(q.shape[2], k.shape[2]) if is_causal and q.shape[2] > 1 else {}
-    if not isinstance(mask, Tensor) or mask.dim() != 4:
-        raise ValueError(f"{_name_of(module)} passes a mask that is no 4-D tensor, so it cannot use {NAME}")
-    return {"mask": mask}
+        return top_left_causal(q.shape[2], k.shape[2]) if _is_causal_with_no_mask(module, causal, q.shape[2]) else {}
+    # Eager attention adds any tensor to the scores. One of ones and zeros for each token is meant for flash attention.
+    if not isinstance(mask, Tensor) or not (mask.dim() == 4 or (mask.dim() < 4 and mask.is_floating_point())):
+        raise ValueError(
+            f"{_name_of(module)} passes a mask that is neither a 4-D tensor nor a float one, so it cannot use {NAME}"
+        )
+    return {"mask": mask if mask.dim() == 4 else mask[(None,) * (4 - mask.dim())]}
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -91,10 +103,14 @@ def attend(
     dropout: float = 0.0,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
-    for name, given in keywords.items():
-        if name not in _KNOWN_KEYWORDS and given is not None and (not isinstance(given, (int, float)) or given):
-            shown = "" if isinstance(given, Tensor) else f"={given!r}"
-            raise ValueError(f"{_name_of(module)} passes {name}{shown} to its attention, which {NAME} does not support")
+    require_harmless(module, keywords, attention_mask)
+    if query.shape[0] < key.shape[0]:  # learned queries, which serve the whole batch
+        query = query.expand(key.shape[0], -1, -1, -1)
+    attention_mask = _as_given(attention_mask, query, key)
+    if position_bias is not None and isinstance(attention_mask, Mask) and attention_mask.is_for_ring:
+        raise ValueError(
+            f"{_name_of(module)} has a position bias, which the rings of hf.Cache cannot take: use a stock cache"
+        )
 
     is_quantized = type(key) is Quantized
     if is_quantized:
@@ -102,7 +118,8 @@ def attend(
     else:
         q, k, v = operands(query, key, value)
     options: Any = dict(_mask_options(module, attention_mask, is_causal, query, key))
-    options |= {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout_p": dropout or 0}
+    options |= {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    options["dropout_p"] = dropout if dropout and module.training else 0  # some layers leave that test to attention
     lengths = {"kv_len": options.pop("kv_len", None), "ring": options.pop("ring", False)}
     packing = _packing(module, attention_mask, query, key, keywords)
     if packing is not None:

@@ -11,58 +11,41 @@ from transformers.masking_utils import (
     sdpa_mask,
 )
 
-from .._compat.hf import is_sliding, may_be_sliding, packing_in
+from .._compat.hf import is_bidirectional_sliding, is_sliding, may_be_sliding, packing_in
 from ._opaque import Opaque
 from ._packing import Packing
-from ._support import NAME
+from ._stand_in import NEEDS_A_STOCK_CACHE, Mask
 
 OUT_OF_ORDER = "fm_attn_out_of_order"  # an attribute that marks a ring's keys, which only a Mask describes
-
-
-class Mask(Opaque):
-    """Travels in place of a mask tensor. Its `options` are fields of `Options`, and `kv_len` and `ring` of `KVView`."""
-
-    offence = f"works on its attention mask itself, so it cannot use {NAME}"
-    ndim = 4  # transformers takes anything of this rank as a finished mask
-
-    def __init__(
-        self, model_type: str, options: dict[str, Any], keys: int | None = None, packing: Packing | None = None
-    ) -> None:
-        self.model_type = model_type
-        self.options = options
-        self.keys = keys  # how many the lengths count on
-        self.packing = packing
 
 
 class RingSlots(Opaque):
     """A ring's `kv_offset`. Its keys lie in no order, so there is no number by which a mask could be shifted."""
 
-    offence = "has a mask that the rings of hf.Cache cannot take: use a stock cache"
+    offence = NEEDS_A_STOCK_CACHE
 
     def __init__(self, model_type: str, window: int) -> None:
         self.model_type, self.window = model_type, window
 
 
-def _is_plain_sliding(mask_function: Any, is_ring: bool, others: dict[str, Any]) -> bool:
-    if not torch.compiler.is_dynamo_compiling():
-        return is_sliding(mask_function)
-    # A ring rules out chunks and packing, and `others` shows the rest.
-    has_more = others.get("use_vmap") or "allow_is_bidirectional_skip" in others
-    return may_be_sliding(mask_function) and is_ring and not has_more
-
-
-def _packed_mask(model_type: str, mask_function: Any, keys: int, others: dict[str, Any]) -> Mask | None:
-    """For a causal or sliding mask that `position_ids` cut into sequences. Any other gives None."""
-    # In a graph, the number of sequences would depend on the data.
-    if torch.compiler.is_compiling() or (packing := packing_in(mask_function)) is None:
+def _pattern(mask_function: Any, is_ring: bool, others: dict[str, Any]) -> dict[str, Any] | None:
+    """The options for a causal or bidirectional mask, with or without a window. Any other gives None."""
+    if mask_function is causal_mask_function:
+        return {"causal": True}
+    if mask_function is bidirectional_mask_function:
+        return {}
+    if (size := others.get("local_size")) is None:
         return None
-    labels, within = packing
-    options: dict[str, Any] = {"causal": True}
-    if within is not causal_mask_function:
-        if not is_sliding(within):
-            return None
-        options["window_size"] = (others["local_size"] - 1, 0)
-    return Mask(model_type, options, keys, Packing.of_labels(labels))
+    if torch.compiler.is_dynamo_compiling():
+        # A ring rules out chunks and packing, and `others` shows the rest.
+        is_plain = may_be_sliding(mask_function) and not others.get("use_vmap")
+        is_causal = is_plain and is_ring and "allow_is_bidirectional_skip" not in others
+        is_bidirectional = is_plain and others.get("allow_is_bidirectional_skip", False)
+    else:
+        is_causal, is_bidirectional = is_sliding(mask_function), is_bidirectional_sliding(mask_function)
+    if is_causal:
+        return {"causal": True, "window_size": (size - 1, 0)}
+    return {"window_size": (size, size)} if is_bidirectional else None
 
 
 def _key_mask(padding: Tensor, kv_length: int, kv_offset: int) -> Tensor:
@@ -90,63 +73,71 @@ def _is_known_to_pad_on_the_left(padding: Tensor, tokens: int | Tensor, queries:
     return bool((_first_real(real) + real.sum(dim=1) == tokens).all())
 
 
-def _causal_mask(
-    model_type: str,
+def _causal_options(
+    pattern: dict[str, Any],
     padding: Tensor | None,
     tokens: int | Tensor,
     queries: int,
     keys: int,
     kv_offset: int | RingSlots,
-    window: int | None,
-) -> Mask:
+) -> dict[str, Any]:
     if isinstance(kv_offset, RingSlots):
-        ring, origin, window = True, 0, min(window or keys, kv_offset.window)
+        window = min(pattern["window_size"][0] + 1 if "window_size" in pattern else keys, kv_offset.window)
+        options, origin = {"causal": True, "kv_len": tokens, "window_size": (window - 1, 0), "ring": True}, 0
     else:
-        ring, origin = False, kv_offset
-    options: dict[str, Any] = {"causal": True, "kv_len": tokens - origin}
-    if window:
-        options |= {"window_size": (window - 1, 0), "ring": ring}
+        options, origin = pattern | {"kv_len": tokens - kv_offset}, kv_offset
     if padding is None:
-        return Mask(model_type, options, keys)
+        return options
     options["kv_start"] = (_first_real(padding) - origin).clamp(min=0)
     if _is_known_to_pad_on_the_left(padding, tokens, queries):
-        return Mask(model_type, options, keys)
-    if not ring:
-        return Mask(model_type, options | {"mask": _key_mask(padding, keys, origin)}, keys)
+        return options
+    if not isinstance(kv_offset, RingSlots):
+        return options | {"mask": _key_mask(padding, keys, origin)}
     # A ring takes no mask, but one query may read its slots in any order.
     written = tokens.clamp(max=keys) if isinstance(tokens, Tensor) else min(tokens, keys)
-    return Mask(model_type, {"kv_len": written, "mask": _slot_mask(padding, tokens, keys, window or keys)}, keys)
+    return {"kv_len": written, "mask": _slot_mask(padding, tokens, keys, window)}
 
 
 def describe_mask(
     *,
+    batch_size: int,
     q_length: int,
     kv_length: int,
     q_offset: int | Tensor = 0,
     kv_offset: int | RingSlots = 0,
     mask_function: Any = causal_mask_function,
     attention_mask: Tensor | Mask | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
     config: Any,
     **others: Any,
 ) -> Mask | None:
+    """It gives None only where eager attention's does, which is where every query sees every key."""
     if isinstance(attention_mask, Mask):
         return attention_mask  # generate() builds the mask, and the model feeds it back in
-    model_type, ring = config.model_type, isinstance(kv_offset, RingSlots)
-    if mask_function is causal_mask_function or _is_plain_sliding(mask_function, ring, others):
-        tokens = q_offset + q_length  # a new tensor: a static cache's own advances before attention runs
-        window = None if mask_function is causal_mask_function else others["local_size"]
-        return _causal_mask(model_type, attention_mask, tokens, q_length, kv_length, kv_offset, window)
-
+    is_ring = isinstance(kv_offset, RingSlots)
+    kind = config.model_type, (batch_size, 1, q_length, kv_length), dtype, torch.device(device)
+    pattern = _pattern(mask_function, is_ring, others)
+    tokens = q_offset + q_length  # a new tensor: a static cache's own advances before attention runs
+    if pattern is not None and "causal" in pattern:
+        options = _causal_options(pattern, attention_mask, tokens, q_length, kv_length, kv_offset)
+        return Mask(*kind, options, is_for_ring=is_ring)
     if isinstance(kv_offset, RingSlots):
-        raise ValueError(f"model type {model_type!r} {kv_offset.offence}")
-    if mask_function is bidirectional_mask_function:
+        raise ValueError(f"model type {config.model_type!r} {kv_offset.offence}")
+
+    # The kernels count a window from the last query and the last key.
+    if pattern == {} or (pattern and not isinstance(tokens, Tensor) and tokens == kv_offset + kv_length):
         if attention_mask is not None:
-            return Mask(model_type, {"mask": _key_mask(attention_mask, kv_length, kv_offset)})
-        if others.get("allow_is_bidirectional_skip"):
-            return None
-    if attention_mask is None and (packed := _packed_mask(model_type, mask_function, kv_length, others)):
-        return packed
-    others |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+            return Mask(*kind, pattern | {"mask": _key_mask(attention_mask, kv_length, kv_offset)})
+        return Mask(*kind, pattern) if pattern or not others.get("allow_is_bidirectional_skip") else None
+
+    # In a graph, the number of packed sequences would depend on the data.
+    if attention_mask is None and not torch.compiler.is_compiling() and (packed := packing_in(mask_function)):
+        labels, within = packed
+        if (pattern := _pattern(within, False, others)) is not None and q_length == kv_length:
+            return Mask(*kind, pattern, Packing.of_labels(labels))
+
+    others |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False, "device": device}
     sizes = {"q_length": q_length, "kv_length": kv_length, "q_offset": q_offset, "kv_offset": kv_offset}
-    dense = sdpa_mask(**sizes, mask_function=mask_function, attention_mask=attention_mask, **others)
-    return Mask(model_type, {"mask": dense})
+    dense = sdpa_mask(batch_size, **sizes, mask_function=mask_function, attention_mask=attention_mask, **others)
+    return Mask(*kind, {"mask": dense})
