@@ -1,6 +1,7 @@
 """SmolLM2 answers a prompt, with its attention computed by torch_fm_attn. The first run downloads about 270 MB."""
 
 import argparse
+import inspect
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
@@ -21,8 +22,10 @@ def main() -> None:
     chat = [{"role": "user", "content": options.prompt}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(options.device)
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    cache = hf.Cache(model.config)
-    model.generate(**inputs, past_key_values=cache, max_new_tokens=options.tokens, do_sample=False, streamer=streamer)
+    # Older releases of transformers call this keyword past_key_values.
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    inputs[keyword] = hf.Cache(model.config)
+    model.generate(**inputs, max_new_tokens=options.tokens, do_sample=False, streamer=streamer)
 
 
 if __name__ == "__main__":
