@@ -47,7 +47,8 @@ def test_serve_runs():
     assert "The logits agree" in run_example("serve.py", "--device", "cpu", "--requests", "5", "--pages", "9")
 
 
-def test_generate_answers_a_question():
+def test_generate_answers_a_question(monkeypatch):
+    monkeypatch.setenv("PYTHONWARNINGS", "error::FutureWarning")
     assert "Paris" in run_example("generate.py", "What is the capital of France?", "--tokens", "12")
 
 

@@ -102,7 +102,6 @@ def test_sams_image_encoder_compiles():
         ("resnet", "ResNetModel", "or has none"),
     ],
 )
-@pytest.mark.parametrize("ask", [hf.enable, loaded])
 def test_a_model_that_would_never_reach_the_kernels_is_refused(ask, model_type, class_name, message):
     with torch.device("meta"):
         model = models.built(getattr(transformers, class_name), configs.tiny_config(model_type, True), "eager")
@@ -149,15 +148,16 @@ def test_a_part_with_no_attention_is_no_obstacle(ask):
     assert kernel_calls(model, HOLES)[1] == 2
 
 
-def test_one_part_may_be_loaded_with_it():
+def test_one_part_alone_may_use_it():
     config = configs.tiny_config("clip", True)
     model = models.built(
         transformers.CLIPModel, config, {"": "eager", "text_config": "eager", "vision_config": "fm_attn"}
     )
     assert kernel_calls(model, HOLES, torch.randn(2, 3, 128, 128))[1] == 2
+    model.set_attn_implementation({"text_config": "fm_attn"})
+    assert kernel_calls(model, HOLES, torch.randn(2, 3, 128, 128))[1] == 4
 
 
-@pytest.mark.parametrize("ask", [hf.enable, loaded])
 def test_classes_with_no_source_file(ask):
     cell = {"__name__": "a_notebook"}
     exec(

@@ -117,12 +117,16 @@ def on_choosing_attention(name: str, check: Callable[[Any], None], adapt: Callab
         finish(model)
 
     @functools.wraps(switch)
-    def switch_adapted(model: Any, *arguments: Any, **keywords: Any) -> None:
-        switch(model, *arguments, **keywords)
+    def switch_checked(model: Any, attn_implementation: Any, *arguments: Any, **keywords: Any) -> None:
+        if attn_implementation == name:
+            check(model)
+            set_attention(model, name)
+        else:  # another attention, or a dict with one for each part
+            switch(model, attn_implementation, *arguments, **keywords)
         adapt(model)
 
     PreTrainedModel.get_correct_attn_implementation = choose_checked
-    PreTrainedModel.post_init, PreTrainedModel.set_attn_implementation = finish_checked, switch_adapted
+    PreTrainedModel.post_init, PreTrainedModel.set_attn_implementation = finish_checked, switch_checked
 
 
 def may_be_sliding(mask_function: Any) -> bool:
