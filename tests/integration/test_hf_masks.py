@@ -252,6 +252,14 @@ def test_a_mask_for_one_query_broadcasts_as_its_tensor_does():
     assert_close(*(attend(*given, mask)[0] for mask in masks(earlier=8)))
 
 
+def test_a_padding_mask_serves_any_number_of_queries_but_not_of_keys():
+    mask, expected = masks("create_bidirectional_mask", HOLES)
+    layer, q, (k, v) = torch.nn.Identity(), torch.randn(2, 4, 3, 8), torch.randn(2, 2, 4, 9, 8)
+    assert_close(attend(layer, q, k, v, mask)[0], attend(layer, q, k, v, expected[:, :, :1])[0])
+    with pytest.raises(ValueError, match="Identity has 3 keys and a mask for 9"):
+        attend(layer, q, q, q, mask)
+
+
 def test_a_padding_mask_that_was_never_expanded_is_refused():
     with pytest.raises(ValueError, match="Identity passes a mask that is neither a 4-D tensor nor a float one"):
         attend(torch.nn.Identity(), *torch.randn(3, 2, 2, 9, 8), HOLES)

@@ -135,6 +135,14 @@ def test_the_layers_that_are_left_out_are_named(ask):
     assert len([warning for warning in caught if "fm_attn" in str(warning.message)]) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*except in Gemma4AudioAttention")
+def test_a_part_that_is_left_out_gets_eager_attentions_mask():
+    plain = models.lively(transformers.Gemma4Model, configs.tiny_config("gemma4", True))
+    sound = torch.randn(2, 100, 128), torch.arange(100) < torch.tensor([[100], [60]])
+    with torch.no_grad():
+        assert_close(*(model.audio_tower(*sound)[0] for model in (hf.enable(copy.deepcopy(plain)), plain)))
+
+
 def test_a_part_with_no_attention_is_no_obstacle(ask):
     class Both(transformers.LlamaModel):
         def __init__(self, config):

@@ -38,7 +38,6 @@ SETTINGS = {
     **_for_each("blip-2 instructblip", {"image_token_index": 40}),
     **_for_each("detr conditional_detr deformable_detr dab-detr table-transformer", {"backbone_config": _RESNET}),
     **_for_each("gemma3 shieldgemma2 t5gemma2_encoder", {"mm_tokens_per_image": 4}),
-    **_for_each("gemma4_assistant gemma4_unified_assistant", {"backbone_hidden_size": 64}),
     **_for_each("glm_image_text paddleocr_vl_text qwen3_omni_moe_text", _mrope(4, 2, 2)),
     **_for_each("hy_v4 hy_v4_text", _TWO_INDEXERS),
     **_for_each("internvl_vision qianfan_ocr_vision", {"image_size": [56, 56]}),
@@ -47,6 +46,7 @@ SETTINGS = {
     **_for_each("minicpm_ocr minicpmv4_6 minicpmv4_7", {"image_token_id": 40, "insert_layer_id": 0}),
     **_for_each("molmo2_adapter molmo3_adapter", {"vision_feature_layer": [1, 0]}),
     **_for_each("musicgen_decoder musicgen_melody_decoder", {"num_codebooks": 1}),
+    **_for_each("qwen2_5_omni_thinker qwen3_omni_moe_thinker", {"vision_start_token_id": 41}),
     **_for_each("qwen2_5_vl_vision qwen2_5_omni_vision_encoder", {"fullatt_block_indexes": [1], "window_size": 28}),
     **_for_each("qwen2_vl_text qwen2_5_vl_text qwen2_5_omni_text glm4v_text glm_ocr_text", _mrope(4, 2, 2)),
     **_for_each("sam_vision_model sam_hq_vision_model", _SAM_ENCODER),
@@ -74,7 +74,14 @@ SETTINGS = {
         "vision_config": _SMALL | {"model_type": "gemma4_vision", "num_key_value_heads": 4, "head_dim": 16},
         "audio_config": _SMALL | {"model_type": "gemma4_audio", "output_proj_dims": 64},
     },
+    "gemma4_assistant": {
+        "backbone_hidden_size": 64,
+        "text_config": _SMALL
+        | {"model_type": "gemma4_text", "vocab_size": 64, "num_key_value_heads": 2, "sliding_window": 6}
+        | {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0},
+    },
     "gemma4_text": _SHARED_KV,
+    "gemma4_unified_assistant": {"backbone_hidden_size": 64},
     "glm4v_moe_text": _mrope(2, 1, 1),
     "glm5_next_text": {"index_kpool": 2, "qk_rope_head_dim": 0},
     "hunyuan_vl_text": _mrope(2, 2, 2, 2),
@@ -95,7 +102,6 @@ SETTINGS = {
     "muse_glimmer": {"out_hidden_size": 256},
     "nemotron_h": {"n_groups": 1, "mamba_num_heads": 8},
     "patchtsmixer": {"self_attn": True},
-    "qwen2_5_omni_thinker": {"vision_start_token_id": 41},
     "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
     | {"indexer_budget": 4, "indexer_compress_ratio": 2},
     "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 64, "attention_window_size": 6},

@@ -25,9 +25,16 @@ def _name_of(module: nn.Module) -> str:
     return type(module).__name__
 
 
-def _as_given(mask: Mask | Tensor | None, q: Tensor, k: Tensor | Quantized) -> Mask | Tensor | None:
+def _as_given(module: nn.Module, mask: Mask | Tensor | None, q: Tensor, k: Tensor | Quantized) -> Mask | Tensor | None:
     """Lengths hold only for the sizes that they were made for. At any others, eager attention broadcasts its tensor."""
-    if isinstance(mask, Mask) and (mask.is_tensor() or mask.shape != (q.shape[0], 1, q.shape[2], k.shape[2])):
+    if not isinstance(mask, Mask):
+        return mask
+    if mask.shape[3] not in (k.shape[2], 1):
+        raise ValueError(
+            f"{_name_of(module)} has {k.shape[2]} keys and a mask for {mask.shape[3]}, so it cannot use {NAME}"
+        )
+    has_lengths = mask.packing is not None or any(name != "mask" for name in mask.options)
+    if mask.is_tensor() or (has_lengths and mask.shape != (q.shape[0], 1, q.shape[2], k.shape[2])):
         return mask.tensor()
     return mask
 
@@ -106,7 +113,7 @@ def attend(
     require_harmless(module, keywords, attention_mask)
     if query.shape[0] < key.shape[0]:  # learned queries, which serve the whole batch
         query = query.expand(key.shape[0], -1, -1, -1)
-    attention_mask = _as_given(attention_mask, query, key)
+    attention_mask = _as_given(module, attention_mask, query, key)
     if position_bias is not None and isinstance(attention_mask, Mask) and attention_mask.is_for_ring:
         raise ValueError(
             f"{_name_of(module)} has a position bias, which the rings of hf.Cache cannot take: use a stock cache"

@@ -29,9 +29,10 @@ def _forward(name: str, config: Any, forward: Callable[..., Any], /, *arguments:
 
 def sdpa_class_of(layer: nn.Module) -> type | None:
     for table in attention_tables(type(layer)):
-        # A hook that has replaced `forward` would go on calling the eager class's.
-        if type(layer) is table.get("sdpa") or (type(layer) is table["eager"] and "forward" not in vars(layer)):
-            return table.get("sdpa")
+        eager, sdpa = table["eager"], table.get("sdpa", table["eager"])
+        # One class for both would test the attention's name. A hook on `forward` would keep the eager class's.
+        if sdpa is not eager and (type(layer) is sdpa or (type(layer) is eager and "forward" not in vars(layer))):
+            return sdpa
     return None
 
 
