@@ -7,7 +7,7 @@
 
 namespace fm::metal {
 
-// Not owned by the caller. Raises with the compiler's message if the variant does not build.
+// Not owned by the caller. Raises BuildError with the compiler's message if the variant does not build.
 id<MTLComputePipelineState> pipeline_for(id<MTLDevice> device, const Variant& variant);
 
 }  // namespace fm::metal

@@ -3,10 +3,11 @@
 
 #include <Availability.h>
 #import <Foundation/Foundation.h>
-#include <c10/util/Exception.h>
 
 #include <mutex>
 #include <unordered_map>
+
+#include "host/runtime/gpu.h"
 
 namespace fm::metal {
 namespace {
@@ -74,11 +75,15 @@ Built<id<MTLComputePipelineState>> build_pipeline(id<MTLDevice> device, id<MTLLi
 // Metal drops an oversized dispatch without an error, which would leave the output unwritten.
 void check_fits(id<MTLComputePipelineState> pipeline, const Variant& variant) {
   const NSUInteger allowed = [pipeline maxTotalThreadsPerThreadgroup];
-  TORCH_CHECK(allowed >= NSUInteger(variant.library.threads), "fm_attn: this GPU allows only ", allowed,
-              " threads in a threadgroup of ", describe(variant));
+  if (allowed < NSUInteger(variant.library.threads)) {
+    throw BuildError(
+        c10::str("fm_attn: this GPU allows only ", allowed, " threads in a threadgroup of ", describe(variant)));
+  }
   const NSUInteger width = [pipeline threadExecutionWidth];
-  TORCH_CHECK(width == kSimdWidth, "fm_attn: the kernels need SIMD-groups of ", kSimdWidth,
-              " lanes, but this GPU's have ", width);
+  if (width != kSimdWidth) {
+    throw BuildError(
+        c10::str("fm_attn: the kernels need SIMD-groups of ", kSimdWidth, " lanes, but this GPU's have ", width));
+  }
 }
 
 struct Cache {
@@ -91,7 +96,8 @@ template <typename Map, typename Key, typename Build>
 auto find_or_build(Map& map, const Key& key, const Variant& variant, Build build) {
   if (const auto found = map.find(key); found != map.end()) return found->second;
   const auto built = build();
-  TORCH_CHECK(built.object, "fm_attn: Metal could not build ", describe(variant), ":\n", built.failure);
+  if (!built.object)
+    throw BuildError(c10::str("fm_attn: Metal could not build ", describe(variant), ":\n", built.failure));
   return map[key] = built.object;
 }
 

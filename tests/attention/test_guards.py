@@ -43,7 +43,9 @@ FOR_INFERENCE = {
     "prefill": lambda _, x: ops.flash_prefill(x[0].transpose(0, 1), x[0], x[0], 0),
     "decode": lambda _, x: ops.flash_decode_reduce(*ops.flash_decode(x[0, :, 0], x[0], x[0], 8, 1, 16)),
     "rotate": lambda _, x: raw.rotate(x, torch.ones(8, 4), torch.ones(8, 4)),
-    "kvcache": lambda _, x: flash_attn.flash_attn_with_kvcache(x, x, x),
+    "kvcache": lambda _, x: flash_attn.flash_attn_with_kvcache(
+        torch.ones(1, 2, 8, 8), torch.zeros(1, 4, 8, 8), torch.zeros(1, 4, 8, 8), x, x, cache_seqlens=1
+    ),
 }
 
 
@@ -65,7 +67,7 @@ def test_an_exported_program_refuses_a_tangent(name, trains):
 
 
 @pytest.mark.parametrize("trains", [False, True], ids=["frozen", "trainable"])
-@pytest.mark.parametrize("name", [name for name in FOR_INFERENCE if name != "kvcache"])
+@pytest.mark.parametrize("name", FOR_INFERENCE)
 def test_an_exported_program_for_inference_runs_forward_and_refuses_a_backward(name, trains):
     x = uniform(1, 2, 8, 8).requires_grad_()
     loss = exported(FOR_INFERENCE[name], trains)(x)
@@ -115,6 +117,12 @@ def test_caches_that_share_an_element_are_refused(device):
     with pytest.raises(ValueError, match="k_cache overlaps v_cache"):
         fa.append_kv(buffer[:, :, :8], buffer[:, :, 4:], new, new, 0)
     assert not buffer.any()
+
+
+def test_rotary_tables_may_not_lie_in_a_cache():
+    caches, new = torch.zeros(2, 1, 2, 8, 8), uniform(1, 2, 1, 8)
+    with pytest.raises(ValueError, match="v_cache overlaps rotary_sin"):
+        fa.append_kv(*caches, new, new, 0, rotary_cos=torch.ones(8, 4), rotary_sin=caches[1, 0, 0, :, :4])
 
 
 def test_two_tensors_over_one_array_overlap():

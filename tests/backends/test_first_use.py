@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from draws import check_draw
-from support import assert_accurate, make_inputs, same_bits, uniform
+from support import assert_accurate, long_case, make_inputs, on_device, same_bits, uniform
 from support.gradients import check_gradients
 from support.processes import in_fresh_process
 
@@ -40,15 +40,27 @@ MISCOMPILES = {
     "backward_dkv": ("ScoreTile biased = scores;", ROWS_4_TO_7.format("biased")),
 }
 
+# What fast math would do, and faults on paths that a kernel chooses at run time. Each is in decode.
+SUBTLE_MISCOMPILES = {
+    "an empty row": ("#define FM_NO_MAX (-MAXFLOAT)", "\n#undef FM_NO_MAX\n#define FM_NO_MAX (-INFINITY)"),
+    "a huge score": ("const float old_max = max_score;", "score = min(score, 0.0f);"),
+    "an unused slot": ("Chunk chunk = Chunk(0u);", "if (!present) chunk = Chunk(0x7e007e00u);"),
+    "a length on the host": (
+        "const device int* entries, int batch) {",
+        "if (source.offset > 0) return source.offset - 1;",
+    ),
+    "a compile error": ("int first = work.first_step();", "undeclared = 1;"),
+}
 
-def start(folder, miscompiled=None):
+
+def start(folder, miscompiled=None, fault=None):
     """Turns the check on as an import does, with no pass remembered but those in `folder`."""
     os.environ["FM_ATTN_CACHE"], kept = str(folder), os.environ.get("FM_ATTN_CACHE", "")
     os.environ.pop("FM_ATTN_CHECK_KERNELS")
     first_use.follow_environment()
     os.environ["FM_ATTN_CACHE"] = kept  # the simulator's compiled kernels are there too
     if miscompiled:
-        statement, mistake = MISCOMPILES[miscompiled]
+        statement, mistake = (MISCOMPILES | SUBTLE_MISCOMPILES)[fault or miscompiled]
         planting.filter_kernel_sources(
             lambda source: (
                 planting.replace_once(source, statement, f"{statement} {mistake}")
@@ -69,8 +81,8 @@ def outcome_of(workload):
     return [str(warning.message) for warning in caught if "torch_fm_attn" in str(warning.message)]
 
 
-def run(folder, miscompiled, workload):
-    start(folder, miscompiled)
+def run(folder, miscompiled, workload, fault=None):
+    start(folder, miscompiled, fault)
     return outcome_of(workload)
 
 
@@ -150,6 +162,31 @@ def test_a_kernel_with_no_simpler_one_is_refused_in_every_process(tmp_path, kern
         assert "no working kernel" in message and f"{kernel}<" in message and "Please report" in message
 
 
+@pytest.mark.parametrize(
+    "fault", ["a huge score", *map(long_case, sorted(SUBTLE_MISCOMPILES.keys() - {"a huge score"}))]
+)
+def test_a_subtle_fault_is_caught(tmp_path, fault):
+    assert "no working kernel" in in_fresh_process(run, tmp_path, "decode", decode_step, fault)
+
+
+def test_tiles_that_do_not_compile_step_down(tmp_path):
+    (warning,) = in_fresh_process(run, tmp_path, "prefill", prompt, "a compile error")
+    assert "slower decode kernel" in warning and "undeclared" in warning
+
+
+def masked_decode_from_large_pages():
+    q, pool, mask = inputs_for(1)[0], uniform(2, 3, 2048, 64, dtype=torch.float16), uniform(4096) > 0
+    options = {"block_table": torch.tensor([[1, 0], [0, 1]], dtype=torch.int32), "mask": mask}
+    out = fa.attention(*(given.to("mps") for given in (q, pool, pool)), kv_len=2100, **on_device(options, "mps"))
+    dense = pool[options["block_table"]].transpose(1, 2).flatten(2, 3)
+    assert_accurate(out, q, dense, dense, kv_len=2100, mask=mask)
+
+
+@pytest.mark.long
+def test_a_sample_may_be_longer_than_a_large_page(tmp_path):
+    assert in_fresh_process(run, tmp_path, None, masked_decode_from_large_pages) == []
+
+
 def test_every_kernel_has_a_planted_miscompile():
     """The probe's is the other lane layout, in test_defences.py."""
     assert {*MISCOMPILES, "probe"} == {path.stem for path in planting.EXTENSION.glob("kernels/*/*.metal")}
@@ -212,7 +249,7 @@ def first_call_in_four_threads(folder):
 
 
 def test_threads_share_one_trial(tmp_path):
-    assert in_fresh_process(first_call_in_four_threads, tmp_path) == 1 + 1 + 4  # the probe, the trial, the calls
+    assert in_fresh_process(first_call_in_four_threads, tmp_path) == 1 + 2 + 4  # the probe, the trial, the calls
 
 
 def unchecked_prompt(folder):

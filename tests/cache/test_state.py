@@ -246,6 +246,7 @@ def test_a_graph_writes_the_length_and_asks_for_more_recent_tokens_than_there_ar
 @KINDS
 @needs_jit_trace
 @pytest.mark.filterwarnings("ignore")
+@needs_jit_trace
 def test_jit_trace_is_refused(kind):
     filled = Filled(kind)
     with pytest.raises(ValueError, match=r"torch\.jit\.trace would freeze"):

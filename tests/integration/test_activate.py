@@ -1,6 +1,7 @@
 """`activate()` and `deactivate()`."""
 
 import contextlib
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -162,6 +163,24 @@ def test_a_block_undoes_the_switches_inside_it():
         assert is_active()
         fa.activate(strict=True)
     assert not is_active()
+
+
+def test_an_activation_can_be_entered_twice_and_plain_ones_do_not_pile_up():
+    activation = fa.activate()
+    with activation:
+        with activation:
+            pass
+        assert is_active()
+    assert not is_active()
+    first = weakref.ref(fa.activate())
+    fa.activate(), fa.activate()
+    assert first() is None
+
+
+def test_math_that_is_put_first_runs_on_nvidia(cuda):
+    q = uniform(1, 2, 3, 8).to(cuda)
+    with fa.activate(), sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        assert not routed(lambda: F.scaled_dot_product_attention(q, q, q))[1]
 
 
 def test_every_thread_keeps_its_graphs_apart_on_disk():

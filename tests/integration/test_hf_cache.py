@@ -356,6 +356,7 @@ def test_generation_with_offloading(cuda, capacity):
 @needs_jit_trace
 @pytest.mark.filterwarnings("ignore")
 @torch.no_grad()
+@needs_jit_trace
 def test_under_jit_trace_a_growing_layer_concatenates_and_a_ring_refuses():
     def twice(index):
         def forward(k):

@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from support import make_inputs, uniform
+from support import make_inputs, needs_jit_trace, uniform
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
@@ -52,6 +52,7 @@ def trace(function, *inputs):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("rank", [3, 4, 5])
+@needs_jit_trace
 def test_a_traced_drop_in_gives_stocks_result_at_other_sizes(rank):
     def inputs(batch, tokens, keys):
         given = make_inputs((4, 2, 8), tokens, keys, batch=batch)
@@ -66,6 +67,7 @@ def test_a_traced_drop_in_gives_stocks_result_at_other_sizes(rank):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@needs_jit_trace
 def test_a_causal_bias_cannot_be_traced():
     bias = causal_lower_right(3, 5)
     with pytest.raises(NotImplementedError, match="cannot record a CausalBias"):

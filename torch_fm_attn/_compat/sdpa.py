@@ -10,12 +10,19 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+_MATH = SDPBackend.MATH.value
+
 
 def stock_back_end(q: Tensor, *others: Any, **options: Any) -> SDPBackend:
     """The one that stock would choose on the CPU or CUDA. It reads no data, so a traced tensor gets the same answer."""
     device = torch._C.DispatchKey.CUDA if q.is_cuda else torch._C.DispatchKey.CPU
     choose = torch.ops.aten._fused_sdp_choice.default
     return SDPBackend(choose.redispatch(torch._C.DispatchKeySet(device), q, *others, **options))
+
+
+def prefers_math() -> bool:
+    """Whether `sdpa_kernel(..., set_priority=True)` has put it first."""
+    return torch._C._get_sdp_priority_order()[0] == _MATH
 
 
 @contextmanager

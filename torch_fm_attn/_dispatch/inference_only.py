@@ -71,3 +71,12 @@ def depending_on(result: Any, *inputs: object) -> Any:
     for given in inputs:
         result = forbid(result, given) if _requires_grad(given) else result
     return result
+
+
+def depending_in_export(result: Any, *inputs: Tensor) -> Any:
+    """Of inputs that reach the result through a cache. An exported program may be given ones that need a gradient."""
+    if isinstance(result, tuple):
+        return tuple(depending_in_export(part, *inputs) for part in result)
+    for given in inputs if torch.compiler.is_exporting() else ():
+        result = _forbid_gradient(result, given)
+    return result

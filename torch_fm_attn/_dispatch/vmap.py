@@ -31,6 +31,8 @@ def _with_both_batches(name: str, given: Tensor, is_mapped: bool, size: int, bat
 
 def _register(op: Any, has_batch: bool) -> None:
     def rule(info: Any, mapped_dims: tuple[int | None, ...], *inputs: Any) -> tuple[tuple[Tensor, ...], int]:
+        if info.batch_size == 0:
+            raise ValueError("vmap is over a dimension of size 0, but torch_fm_attn needs at least one entry")
         names = argument_names(op)[: len(inputs)]
         mapped = {
             name: given.movedim(dim, 0)

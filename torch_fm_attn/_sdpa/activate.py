@@ -16,21 +16,30 @@ class Activation:
     """One call of `activate` or `deactivate`. As a block, it ends with all that its own thread asked for inside it."""
 
     def __init__(self, settings: Settings | None) -> None:
-        self.settings, self._thread, self._is_block = settings, threading.get_ident(), False
+        self.settings, self._thread, self._open_blocks = settings, threading.get_ident(), 0
         with _lock:
-            _follow([*_activations, self])
+            # This one's block would end in the one before it. Nothing can bring back the one before that.
+            is_outdated = len(_activations) > 1 and all(map(self._is_own_and_no_block, _activations[-2:]))
+            _follow([*_activations[:-2], _activations[-1], self] if is_outdated else [*_activations, self])
 
     def __enter__(self) -> None:
         with _lock:
-            self._is_block = True
+            self._open_blocks += 1
             if self not in _activations:  # it is being used again
                 _follow([*_activations, self])
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         with _lock:
-            place = _activations.index(self)
-            later = _activations[place + 1 :]
-            _follow(_activations[:place] + [each for each in later if each._is_block or each._thread != self._thread])
+            self._open_blocks -= 1
+            if not self._open_blocks:
+                place = _activations.index(self)
+                _follow(
+                    _activations[:place]
+                    + [each for each in _activations[place:] if not self._is_own_and_no_block(each)]
+                )
+
+    def _is_own_and_no_block(self, other: "Activation") -> bool:
+        return other._thread == self._thread and not other._open_blocks
 
 
 def _follow(activations: list[Activation]) -> None:

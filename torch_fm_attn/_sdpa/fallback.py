@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._compat.pytorch import is_in_forward_mode, is_only_mapped, is_transformed
+from .._compat.sdpa import prefers_math
 from .._dispatch.arguments import needs_gradient
 from .._extension.limits import DTYPES, MAX_GRADIENT_HEAD_SIZE, MAX_HEAD_SIZE, MAX_TOKENS
 from .._extension.profile import DTYPE_NAMES, StockWin, in_use
@@ -35,6 +36,8 @@ def why_stock_is_wanted(q: Tensor) -> str | None:
     """For a call that we can serve, but whose caller may need what only stock has, such as a second derivative."""
     if not torch.backends.cuda.flash_sdp_enabled() and (q.is_cuda or torch.backends.cuda.math_sdp_enabled()):
         return "sdpa_kernel rules out flash attention"
+    if q.is_cuda and prefers_math():  # elsewhere stock ignores the order
+        return "sdpa_kernel puts math first"
     return "it is under vmap" if is_transformed() else None
 
 

@@ -70,10 +70,10 @@ class Route:
         if not reason:
             try:
                 out = _laid_out_as_by_stock(scaled_dot_product_attention(*arguments, **options), *arguments, **options)
-            except NotImplementedError as fault:  # a kernel failed its check on first use
-                if strict:
+            except NotImplementedError as fault:
+                if strict or "no working kernel" not in str(fault):  # the words of the check on first use
                     raise
-                reason = "our kernel gives wrong results on this GPU"
+                reason = "our kernel does not work on this GPU"
                 self._warn_once(fault)
         if self.settings.log:
             self._log_once(q, mask, is_causal, f"stock SDPA, as {reason}" if reason else "torch_fm_attn")

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from .._extension.first_use import unchecked
 from .._extension.profile import DTYPE_NAMES, Profile, StockWin, built_in, use
 from .._extension.tuning import tuned
 from .._functional.explain import Plan
@@ -123,6 +124,7 @@ def _stock_wins_from(device: str, dtype: torch.dtype, heads: tuple[int, int, int
 
 
 @torch.no_grad()
+@unchecked()  # the search compares every candidate's results itself
 def tune(device: str, keeps: Callable[[str], object] = bool) -> tuple[Profile, list[Gain]]:
     """Starts from the defaults. `keeps` picks the steps by their titles."""
     profile = defaults = built_in(device)

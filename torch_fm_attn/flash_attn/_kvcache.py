@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._dispatch.arguments import as_stored, int_or_tensor, optional_tensor, require_rank, require_tensors
 from .._dispatch.call import attend, op_arguments
-from .._dispatch.inference_only import depending_on, detached
+from .._dispatch.inference_only import depending_in_export, depending_on, detached
 from .._dispatch.kv_view import KVView
 from .._functional.append import append_kv
 from ._translate import heads_first, plain, scoring_options, switch, tokens_first
@@ -76,7 +76,7 @@ def flash_attn_with_kvcache(
                 torch.ops.fm_attn_internal.check_attention.default(q, k_cache, v_cache, **op_arguments(q, kv, options))
             rotary = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin, "rotary_interleaved": interleaved}
             append_kv(k_cache, v_cache, *new, used, block_table=table, **rotary)
-        result = depending_on(attend(q, kv, options, wants_lse), *given)
+        result = depending_on(depending_in_export(attend(q, kv, options, wants_lse), *new or ()), *given)
     except (TypeError, ValueError) as error:
         names = _CALLERS_NAMES | {"kv_len": "cache_seqlens" if new is None else "cache_seqlens, after the append,"}
         names |= {} if cache_batch_idx is None else {"block_table": "cache_batch_idx"}

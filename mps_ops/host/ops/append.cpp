@@ -77,6 +77,9 @@ void cache_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Te
                     "only one of rotary_cos and rotary_sin is given, but they go together");
   if (rotary_cos) {
     call.rotary = checked_rotary({"k", k_new}, *rotary_cos, *rotary_sin, rotary_interleaved, 1);
+    for (const Argument& cache : {Argument{"k_cache", k_cache}, Argument{"v_cache", v_cache}}) {
+      check_writable(cache, {{"rotary_cos", *rotary_cos}, {"rotary_sin", *rotary_sin}});
+    }
     if (range_of(call.rotary, tokens).max < range.max) range = range_of(call.rotary, tokens);
   }
   const Length start = checked_length("position", position, position_tensor, {"k", k_new}, k_new.size(0), range,

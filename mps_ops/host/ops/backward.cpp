@@ -21,7 +21,7 @@ struct Saved {
 // The scores' gradients reach a mask through a float32 temporary of this many, or of one token's if that is more.
 constexpr int64_t kMaxScoreGradients = 1 << 24;
 
-// Under a window, a part's tokens together see their own number of keys more than each does.
+// Tokens in a part, under a window. Their band of keys is this much wider than the window, so more would waste work.
 constexpr int kBandTokens = 512;
 
 // `rows` is the shape of the output.

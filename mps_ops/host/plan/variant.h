@@ -123,11 +123,11 @@ inline int keys_per_step(const Library& library) {
 // A line for error messages.
 inline std::string describe(const Variant& variant) {
   const Library& library = variant.library;
-  std::string constants;
-  variant.constants.for_each(
-      [&](auto name, int, int value) { constants += value ? c10::str(", ", name, " ", value) : ""; });
-  return c10::str(name_of(library.kernel), "<", name_of(library.element), ", head size ", library.key_width, "/",
-                  library.value_width, ", ", library.rows, " rows, ", library.threads, " threads", constants, ">");
+  std::string text = c10::str(name_of(library.kernel), "<", name_of(library.element));
+  const auto add = [&](const char* name, int, int value) { text += value ? c10::str(", ", name, " ", value) : ""; };
+  add("rows", 0, library.rows), add("threads", 0, library.threads);
+  variant.constants.for_each(add);
+  return text + ">";
 }
 
 // A variant as Python holds it.

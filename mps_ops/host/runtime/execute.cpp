@@ -85,7 +85,7 @@ void redo_decode_on_tiles(BackwardCall& call, const Target& target) {
   }
   AttentionProblem problem = problem_of(call.forward, call.results);
   problem.kernel = Kernel::prefill;
-  Plan plan = plan_sound_attention(problem, device);
+  Plan plan = plan_checked_attention(problem, device);
   run(plan, operands_of(call.forward, call.results), device);
   if (!is_readable_in_place(call.results.out)) call.results.out = readable_copy(call.results.out);
 }
@@ -152,7 +152,7 @@ void execute(AttentionCall call, const AttentionResults& results, Variants on_tr
   if (device.is_cpu()) return cpu::attend(call, results);
 
   const AttentionProblem problem = problem_of(call, results);
-  Plan plan = on_trial.empty() ? plan_sound_attention(problem, device) : plan_trial(problem, device, on_trial);
+  Plan plan = on_trial.empty() ? plan_checked_attention(problem, device) : plan_trial(problem, device, on_trial);
   run(plan, operands_of(call, results), device, on_trial);
 }
 
@@ -219,7 +219,7 @@ void execute(StepCall call, const AttentionResults& results) {
   operands.set(Operand::committed_length, call.length);
   const Plan appending = plan_append(problem_of(append));
   if (!attend) return check_and_run(with_commit(appending), operands, device);
-  Plan plan = plan_sound_attention(problem_of(*attend, results), device, appending);
+  Plan plan = plan_checked_attention(problem_of(*attend, results), device, appending);
   run(plan, operands, device);
 }
 

@@ -6,7 +6,7 @@
 
 namespace fm {
 
-// Only the check on first use gives `on_trial`. A GPU then launches those variants, unchecked.
+// Only the check on first use gives `on_trial`: the variants that it is trying, which the plan must then launch.
 void execute(AttentionCall call, const AttentionResults& results, Variants on_trial = {});
 void execute(BackwardCall call, const Gradients& gradients, Variants on_trial = {});
 void execute(const ReduceCall& call, Variants on_trial = {});

@@ -28,7 +28,7 @@ struct TrialKey {
 };
 
 struct Verdicts {
-  std::array<std::atomic<bool>, c10::COMPILE_TIME_MAX_DEVICE_TYPES> are_wanted = {};
+  std::array<std::atomic<bool>, c10::COMPILE_TIME_MAX_DEVICE_TYPES> is_on = {};  // for each type of device
   std::mutex mutex;              // held through a trial, so that no other thread uses its variants meanwhile
   std::filesystem::path folder;  // with an empty file for each pass. It is named for the build, and so for the source.
   std::unordered_map<TrialKey, Fault, ByBytes, ByBytes> found;
@@ -36,7 +36,7 @@ struct Verdicts {
 
 Verdicts& verdicts = *new Verdicts;  // never destroyed: other threads may still run while the process exits
 
-Fault fault_unless_passed_before(const TrialKey& key, Variants variants, at::Device device) {
+Fault recall_pass_or_try(const TrialKey& key, Variants variants, at::Device device) {
   Gpu& gpu = gpu_for(device);
   const std::string identity = c10::str(gpu.name(device), gpu.compiler_version(), ByBytes::bytes_in(key));
   const std::filesystem::path pass = verdicts.folder / c10::sha1(identity).str();
@@ -49,7 +49,7 @@ Fault fault_unless_passed_before(const TrialKey& key, Variants variants, at::Dev
 }
 
 Fault known_fault_in(Variants variants, at::Device device) {
-  if (!verdicts.are_wanted[size_t(device.type())]) return {};
+  if (!verdicts.is_on[size_t(device.type())]) return {};
   const std::lock_guard lock(verdicts.mutex);
   const auto known = verdicts.found.find(TrialKey(variants, device));
   return known == verdicts.found.end() ? Fault() : known->second;
@@ -83,8 +83,8 @@ Plan plan_around_faults(const AttentionProblem& problem, at::Device device, cons
 void set_first_use_check(std::string folder, std::vector<at::Device> devices) {
   const std::lock_guard lock(verdicts.mutex);
   verdicts.folder = folder;
-  for (size_t type = 0; type < verdicts.are_wanted.size(); ++type) {
-    verdicts.are_wanted[type] =
+  for (size_t type = 0; type < verdicts.is_on.size(); ++type) {
+    verdicts.is_on[type] =
         std::any_of(devices.begin(), devices.end(), [&](at::Device device) { return size_t(device.type()) == type; });
   }
 }
@@ -96,13 +96,17 @@ Fault fault_in(Variants variants, at::Device device) {
   const auto probed = [&] {
     return std::any_of(variants.begin(), variants.end(), needs_layout) ? fault_in_lane_layout(device) : Fault();
   };
-  if (!verdicts.are_wanted[size_t(device.type())]) return probed();
+  if (!verdicts.is_on[size_t(device.type())]) return probed();
 
   const TrialKey key(variants, device);
   const std::lock_guard lock(verdicts.mutex);
   if (const auto known = verdicts.found.find(key); known != verdicts.found.end()) return known->second;
-  const Fault layout = probed();
-  return verdicts.found[key] = layout ? layout : fault_unless_passed_before(key, variants, device);
+  try {
+    const Fault layout = probed();
+    return verdicts.found[key] = layout ? layout : recall_pass_or_try(key, variants, device);
+  } catch (const BuildError& error) {
+    return verdicts.found[key] = error.what();
+  }
 }
 
 void refuse(const Fault& fault) {
@@ -110,7 +114,7 @@ void refuse(const Fault& fault) {
                               ". Use stock attention for it. ", kRequestForReport);
 }
 
-Plan plan_sound_attention(const AttentionProblem& problem, at::Device device, const Plan& before) {
+Plan plan_checked_attention(const AttentionProblem& problem, at::Device device, const Plan& before) {
   return plan_around_faults(problem, device, before, fault_in);
 }
 

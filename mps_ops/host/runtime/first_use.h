@@ -14,7 +14,7 @@ Fault fault_in(Variants variants, at::Device device);
 void refuse(const Fault& fault);
 
 // A plan without a fault, after the launches of `before`. Faulty tiles step down to decode, with one warning.
-Plan plan_sound_attention(const AttentionProblem& problem, at::Device device, const Plan& before = {});
+Plan plan_checked_attention(const AttentionProblem& problem, at::Device device, const Plan& before = {});
 
 // The same, by what earlier calls found. It runs nothing.
 Plan predict_attention(const AttentionProblem& problem, at::Device device);

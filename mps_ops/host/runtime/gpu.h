@@ -3,6 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <stdexcept>
+
 #include "host/plan/plan.h"
 #include "host/plan/profile.h"
 
@@ -26,6 +28,11 @@ class Operands {
 
 // What a GPU was seen to get wrong, in words, if anything.
 using Fault = std::optional<std::string>;
+
+// A variant does not compile, or does not fit the GPU.
+struct BuildError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
 
 class Gpu {
  public:

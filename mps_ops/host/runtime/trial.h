@@ -20,11 +20,12 @@ inline AttentionResults attend_sample(const AttentionCall& call, Variants varian
   return results;
 }
 
-inline TrialResults try_forward(const Variant& variant, Variants variants, at::Device device) {
-  Samples samples(device);
+inline TrialResults try_forward(const Variant& variant, Variants variants, Form form, at::Device device) {
+  Samples samples(form, device);
   AttentionCall call = samples.attention(variant, variants);
   // The CPU back end commits no length, so there it starts as the kernel should leave it.
-  if (variant.constants.commits_length) call.committed_length = call.kv.len.per_row[device.is_cpu() ? 0 : 1].clone();
+  if (variant.constants.commits_length)
+    call.committed_length = call.kv.len.per_row[0].cpu().mul(device.is_cpu()).to(device);
   const AttentionResults results = attend_sample(call, variants, samples);
   return {{"the output", results.out},
           {"the lse", results.row_max.cpu().add(results.row_log_sum.cpu())},
@@ -32,8 +33,8 @@ inline TrialResults try_forward(const Variant& variant, Variants variants, at::D
 }
 
 // The forward's results come from the CPU, so that only the backward kernels are on trial.
-inline TrialResults try_backward(const Variant& variant, Variants variants, at::Device device) {
-  Samples on_cpu(at::kCPU), samples(device);
+inline TrialResults try_backward(const Variant& variant, Variants variants, Form form, at::Device device) {
+  Samples on_cpu(form, at::kCPU), samples(form, device);
   const AttentionResults saved = attend_sample(on_cpu.attention(variant, variants), {}, on_cpu);
   const AttentionCall forward = samples.attention(variant, variants);
   const at::ScalarType dtype = forward.q.scalar_type();
@@ -41,8 +42,9 @@ inline TrialResults try_backward(const Variant& variant, Variants variants, at::
   Gradients gradients{samples.unwritten(rows, at::kFloat)};
   if (const Variant* dq = find(variants, Kernel::backward_dq)) {
     gradients.q = samples.unwritten(forward.q.sizes(), dtype);
+    const int64_t band = std::min<int64_t>(forward.window.left + rows[2] + forward.window.right, forward.kv.slots);
     if (dq->constants.stores_grad_logits)
-      gradients.scores = at::zeros(forward.scoring.mask.sizes(), at::kFloat).to(device);
+      gradients.scores = at::zeros({rows[0], rows[1], rows[2], band}, at::kFloat).to(device);
   }
   if (find(variants, Kernel::backward_dkv)) {
     gradients.k = samples.unwritten(forward.kv.k.data.sizes(), dtype);
@@ -50,8 +52,8 @@ inline TrialResults try_backward(const Variant& variant, Variants variants, at::
   }
   const BackwardCall call{forward,
                           {saved.out.to(device), saved.row_max.to(device), saved.row_log_sum.to(device)},
-                          samples.numbers(saved.out.sizes(), dtype),
-                          samples.numbers(rows, at::kFloat)};
+                          samples.grad_out(saved.out.sizes(), dtype),
+                          form == Form::ragged ? samples.numbers(rows, at::kFloat) : at::Tensor()};
   execute(call, gradients, variants);
   return {{"grad_out . out", gradients.row_delta},
           {"the gradient of q", gradients.q},
@@ -60,24 +62,27 @@ inline TrialResults try_backward(const Variant& variant, Variants variants, at::
           {"the mask's gradient", gradients.scores}};
 }
 
-inline TrialResults try_append(const Variant& variant, Variants variants, at::Device device) {
-  Samples samples(device);
-  TrialResults results;
-  for (const bool second_form : {false, true}) {
-    const AppendCall call = samples.append(variant, second_form);
-    execute(call, variants);
-    const KVView& kv = call.cache;
-    results.insert(results.end(), {{"the keys", kv.k.data},
-                                   {"the values", kv.v.data},
-                                   {"the keys' exponents", kv.k.exponents},
-                                   {"the values' exponents", kv.v.exponents},
-                                   {"the new length", call.end}});
+inline TrialResults try_append(const Variant& variant, Variants variants, Form form, at::Device device) {
+  Samples samples(form, device);
+  const AppendCall call = samples.append(variant);
+  const KVView& kv = call.cache;
+  execute(call, variants);
+  at::Tensor rotated;
+  if (call.rotary.cosines.defined() && !kv.is_paged() && !kv.formats().is_quantized()) {  // it rotates queries too
+    rotated = samples.unwritten(call.k_new.sizes(), call.k_new.scalar_type());
+    execute(AppendCall{call.k_new, {}, {.k = {rotated}, .slots = int(rotated.size(2)), .len = kv.len}, call.rotary},
+            variants);
   }
-  return results;
+  return {{"the keys", kv.k.data},
+          {"the values", kv.v.data},
+          {"the keys' exponents", kv.k.exponents},
+          {"the values' exponents", kv.v.exponents},
+          {"the new length", call.end},
+          {"the rotated queries", rotated}};
 }
 
-inline TrialResults try_reduce(const Variant& variant, Variants variants, at::Device device) {
-  Samples samples(device);
+inline TrialResults try_reduce(const Variant& variant, Variants variants, Form form, at::Device device) {
+  Samples samples(form, device);
   ReduceCall call = samples.reduce(variant.library);
   const at::ScalarType dtype = device.is_cpu() ? at::kFloat : Samples::scalar_type_of(variant.library.element);
   call.out = samples.unwritten({call.split_out.size(0), call.split_out.size(2)}, dtype);
@@ -85,18 +90,18 @@ inline TrialResults try_reduce(const Variant& variant, Variants variants, at::De
   return {{"the output", call.out}};
 }
 
-// One kernel stands for each trial, which runs those that go with it too.
-inline TrialResults try_variant(const Variant& variant, Variants variants, at::Device device) {
+// mask_blocks, backward_dq and backward_dkv need no trial of their own, as they run in the others'.
+inline TrialResults try_variant(const Variant& variant, Variants variants, Form form, at::Device device) {
   switch (variant.library.kernel) {
     case Kernel::decode:
     case Kernel::prefill:
-      return try_forward(variant, variants, device);
+      return try_forward(variant, variants, form, device);
     case Kernel::backward_rows:
-      return try_backward(variant, variants, device);
+      return try_backward(variant, variants, form, device);
     case Kernel::kv_append:
-      return try_append(variant, variants, device);
+      return try_append(variant, variants, form, device);
     case Kernel::reduce:
-      return try_reduce(variant, variants, device);
+      return try_reduce(variant, variants, form, device);
     default:
       return {};
   }
@@ -109,22 +114,29 @@ inline double tolerance_of(const at::Tensor& result) {
   return 1e-4 + (result.scalar_type() == at::kBFloat16 ? 0x1p-6 : result.scalar_type() == at::kHalf ? 0x1p-9 : 0);
 }
 
-// What the GPU got wrong, if anything. It waits for the GPU.
+inline Fault first_difference(const TrialResults& found, const TrialResults& expected) {
+  for (size_t nth = 0; nth < found.size(); ++nth) {
+    const auto& [name, result] = found[nth];
+    if (!result.defined()) continue;
+    const at::Tensor actual = result.cpu().to(at::kFloat), wanted = expected[nth].second.to(at::kFloat);
+    const double allowed = tolerance_of(result) * wanted.nan_to_num(0, 0, 0).abs().max().item().toDouble();
+    const int64_t wrong = actual.isclose(wanted, 0, allowed).logical_not().sum().item().toLong();
+    if (wrong > 0) return c10::str("this GPU got ", wrong, " of the ", actual.numel(), " elements of ", name, " wrong");
+  }
+  return {};
+}
+
+// It waits for the GPU.
 inline Fault fault_in_trials(Variants variants, at::Device device) {
   for (const Variant& variant : variants) {
-    const TrialResults expected = try_variant(variant, variants, at::kCPU),
-                       found = try_variant(variant, variants, device);
-    for (size_t nth = 0; nth < found.size(); ++nth) {
-      const auto& [name, result] = found[nth];
-      if (!result.defined()) continue;
-      const at::Tensor actual = result.cpu().to(at::kFloat), wanted = expected[nth].second.to(at::kFloat);
-      const double allowed = tolerance_of(result) * wanted.nan_to_num(0, 0, 0).abs().max().item().toDouble();
-      const int64_t wrong = actual.isclose(wanted, 0, allowed).logical_not().sum().item().toLong();
-      if (wrong == 0) continue;
+    for (const Form form : {Form::ragged, Form::causal}) {
+      const TrialResults expected = try_variant(variant, variants, form, at::kCPU);
+      const Fault fault = first_difference(try_variant(variant, variants, form, device), expected);
+      if (!fault) continue;
       std::vector<std::string> kernels;
       for (const Variant& each : variants) kernels.push_back(describe(each));
-      return c10::str("in a trial of ", c10::Join(" with ", kernels), ", this GPU got ", wrong, " of the ",
-                      actual.numel(), " elements of ", name, " wrong");
+      return c10::str(*fault, " in the trial of ", name_of(variant.library.kernel), " (the call takes ",
+                      c10::Join(", ", kernels), ")");
     }
   }
   return {};
