@@ -322,6 +322,19 @@ def test_one_graph_takes_every_chunk_of_a_prompt_after_early_initialization(quan
 
 
 @pytest.mark.long
+@torch.no_grad()
+def test_a_graph_builds_the_mask_of_a_padded_chunk():
+    torch.compiler.reset()
+    inputs, model, logits = left_padded(12), ours("gemma2"), []
+    cache, step = hf.Cache(model.config, 40), torch.compile(model, backend="eager", fullgraph=True)
+    cache.early_initialization(2, 2, 16, torch.float32, torch.device("cpu"))
+    for end in (4, 8, 12):
+        tokens, padding = inputs["input_ids"][:, end - 4 : end], inputs["attention_mask"][:, :end]
+        logits += [step(tokens, attention_mask=padding, past_key_values=cache).logits]
+    assert_close(torch.cat(logits, dim=1)[:, 4:], eager("gemma2")(**inputs).logits[:, 4:])
+
+
+@pytest.mark.long
 def test_generate_compiles_the_chunks_of_a_padded_prompt_whole():
     inputs, model = left_padded(12), ours("gemma2")
     cache = hf.Cache(model.config, 40)

@@ -48,7 +48,10 @@ def _pattern(mask_function: Any, is_ring: bool, others: dict[str, Any]) -> dict[
     return {"window_size": (size, size)} if is_bidirectional else None
 
 
-def _key_mask(padding: Tensor, kv_length: int, kv_offset: int) -> Tensor:
+def _key_mask(padding: Tensor, kv_length: int, kv_offset: int | Tensor) -> Tensor:
+    if isinstance(kv_offset, Tensor):  # a ring's prompt chunk in a graph, where transformers would branch on it
+        columns = torch.arange(kv_length, device=padding.device) + kv_offset
+        return (padding[:, columns.clamp(max=padding.shape[1] - 1)] & (columns < padding.shape[1]))[:, None, None]
     shown: Tensor = prepare_padding_mask(padding, kv_length, kv_offset)
     return shown[:, None, None, kv_offset : kv_offset + kv_length]
 
@@ -139,5 +142,8 @@ def describe_mask(
 
     others |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False, "device": device}
     sizes = {"q_length": q_length, "kv_length": kv_length, "q_offset": q_offset, "kv_offset": kv_offset}
+    if attention_mask is not None and isinstance(kv_offset, Tensor):
+        unpadded = sdpa_mask(batch_size, **sizes, mask_function=mask_function, **others)
+        return Mask(*kind, {"mask": unpadded & _key_mask(attention_mask, kv_length, kv_offset)})
     dense = sdpa_mask(batch_size, **sizes, mask_function=mask_function, attention_mask=attention_mask, **others)
     return Mask(*kind, {"mask": dense})
