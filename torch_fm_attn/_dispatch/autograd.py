@@ -31,7 +31,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 
 
 def _refuse_second_order(ctx: Any, *gradients: Tensor) -> NoReturn:
-    raise NotImplementedError("torch_fm_attn has no second derivative: its backward pass is one fused op")
+    raise NotImplementedError(
+        "torch_fm_attn has no second derivative, as its backward pass is one fused op: use stock SDPA inside "
+        "sdpa_kernel(SDPBackend.MATH), which also works under activate()"
+    )
 
 
 def register_gradient(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
