@@ -299,3 +299,16 @@ def test_a_long_chunk_copies_no_window_until_the_ring_wraps(device):
         out = filled.cache(*filled.span(3, 21))
     assert "aten::index_select" not in {event.name for event in profile.events()}
     assert_accurate(out, filled.span(3, 21)[0], *filled.span(0, 21)[1:], causal=True, window_size=(19, 0))
+
+
+@pytest.mark.parametrize("kind", [{}, {"sliding_window": 6}], ids=str)
+def test_recent_tokens_can_be_written_back_at_an_odd_head_size(device, kind):
+    cache, k, v = (
+        fa.KVCache(1, 2, 5, value_dim=11, device=device, **kind),
+        torch.randn(1, 2, 4, 5),
+        torch.randn(1, 2, 4, 11),
+    )
+    cache.append(k.to(device), v.to(device))
+    cache.overwrite(*(2 * rows + 1 for rows in cache.recent()[:2]))
+    for rows, given in zip(cache.recent()[:2], (k, v), strict=True):
+        assert torch.equal(rows.cpu(), torch.nn.functional.pad(2 * given + 1, (0, -given.shape[3] % 8)))

@@ -25,6 +25,12 @@ def _detached_values(named: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(named, detached(named.values()), strict=True))
 
 
+def _unpadded(given: Any, size: int) -> Any:
+    """`recent` and `view` give rows with the storage's padded head size."""
+    is_padded = isinstance(given, Tensor) and given.shape[3:] == (padded_size(size),)
+    return given[..., :size] if is_padded else given
+
+
 class KVCache(CacheState):
     """The keys and values of one attention layer, appended in place. For inference.
 
@@ -162,6 +168,7 @@ class KVCache(CacheState):
         """Replaces the keys and values of the last T tokens with k [B, Hkv, T, D] and v [B, Hkv, T, Dv]."""
         if needs_gradient(k, v):
             raise ValueError("k or v requires a gradient, but a KVCache is for inference only: detach() them")
+        k, v = _unpadded(k, self.head_dim), _unpadded(v, self.value_dim)
         (k, v), held = self._new_rows(k, v), self._tokens_held()
         if held is not None and k.shape[2] > held:
             raise ValueError(f"k has {k.shape[2]} tokens, but the cache holds only {held}")
@@ -202,7 +209,10 @@ class KVCache(CacheState):
         require_rank(name, tensor(name, given), "B", "heads", "T", "D")
         given = as_stored(given, self._number)
         if given.dtype != self._number.dtype:
-            raise TypeError(f"{name} has dtype {given.dtype}, but it must match the cache's, {self._number.dtype}")
+            raise TypeError(
+                f"{name} has dtype {given.dtype}, but it must match the cache's, {self._number.dtype}: convert it, or "
+                "make the cache with that dtype="
+            )
         return padded(name, given, self.value_dim if name == "v" else self.head_dim)
 
     def _step(self, q: Any, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:

@@ -263,3 +263,8 @@ class CacheState(BufferModule):
         if length is None:
             return Ring(self.sliding_window, self._slots(), self._counter() + new_tokens, self._oldest)
         return Ring(self.sliding_window, self._slots(), length + new_tokens, self._host_oldest.read(self._oldest))
+
+
+def length_for_a_step(cache: CacheState) -> int | None:
+    """Unlike `num_tokens`, it waits for the GPU only where an eager step would. It is None in a graph."""
+    return cache._known_length()
