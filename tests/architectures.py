@@ -4,6 +4,8 @@ python tests/architectures.py [MODEL_TYPE ...]
 
 Each is compared with its own eager attention: with no mask, on a padded batch, and generating with a stock cache and
 with ours. Every layer that asks transformers for an attention function must reach the kernels.
+
+Each line counts the trials: "0/1 padded" means that eager attention could not run the padded batch, so it was left out.
 """
 
 import argparse
@@ -32,7 +34,7 @@ def main():
                 count[verdict.word] += 1
             words = "".join(f"{verdict.word:10}" for verdict in verdicts)
             details = "; ".join(dict.fromkeys(verdict.detail for verdict in verdicts if verdict.detail))
-            print(f"{model_type:28} {class_name:48} {words:20} {details}".rstrip(), flush=True)
+            print(f"{model_type:28} {class_name:48} {words:20} {verdicts[0].trials:40} {details}".rstrip(), flush=True)
     print(
         f"transformers {transformers.__version__}\nall models:    {dict(counts[0])}\nwith hf.Cache: {dict(counts[1])}"
     )

@@ -7,9 +7,11 @@ import pytest
 import torch
 import transformers
 from support import ROOT, long_case, needs_jit_trace
+from support.caches import pickled
 from support.hf import HOLES, STEPS, Spy, assert_close, compiling_afresh, eager, ours
 from support.tiny_models import VOCABULARY, WINDOW, generated_logits, left_padded
 from torch._dynamo.utils import counters
+from transformers.masking_utils import create_sliding_window_causal_mask
 
 import torch_fm_attn as fa
 from torch_fm_attn import hf
@@ -401,3 +403,105 @@ def test_the_adapter_uses_no_private_member_of_kvcache():
     code = "".join(path.read_text() for path in (ROOT / "torch_fm_attn" / "hf").glob("*.py"))
     assert private & set(re.findall(r"(?<!self)\.(_\w+)", code)) == set()
     assert "_step" in private
+
+
+@pytest.mark.parametrize(
+    "write",
+    [lambda layer: layer.cumulative_length.fill_(7), lambda layer: setattr(layer, "cumulative_length", 7)],
+    ids=["fill", "assign"],
+)
+@pytest.mark.parametrize("reads_keys", [False, True])
+@torch.no_grad()
+def test_a_write_to_cumulative_length_counts(device, write, reads_keys):
+    model, tokens = ours("gemma2", device), torch.randint(2, VOCABULARY, (1, 12))
+    cache = hf.Cache(model.config, 20)
+    model(torch.cat([tokens[:, :7], tokens[:, :3]], dim=1).to(device), past_key_values=cache)
+    for layer in cache.layers:
+        assert not reads_keys or layer.keys.shape[2] == (WINDOW - 1 if layer.is_sliding else 10)
+        write(layer)
+    assert cache.get_seq_length() == 7
+    assert_close(model(tokens[:, 7:].to(device), past_key_values=cache).logits, eager("gemma2")(tokens).logits[:, 7:])
+
+
+@pytest.mark.parametrize("is_initialized", [False, True])
+@pytest.mark.parametrize("kind", ["bidirectional", "prefix", "ready-made"])
+@torch.no_grad()
+def test_a_ring_with_a_capacity_takes_any_prompt_mask(kind, is_initialized):
+    def logits(model, cache):
+        model.config.is_causal, mask = kind != "bidirectional", None
+        if kind == "prefix":  # as for an image, the rule says nothing of the keys that do not exist yet
+            sees_ahead = {"or_mask_function": lambda batch, head, query, key: query < 2}
+            mask = create_sliding_window_causal_mask(model.config, torch.ones(2, 4, 8), None, cache, **sees_ahead)
+        elif kind == "ready-made":
+            mask = torch.arange(16.0).view(1, 1, 4, 4).sin()
+        return model(HOLES[:, :4] + torch.arange(4), attention_mask=mask, past_key_values=cache).logits
+
+    model = ours("mistral")
+    cache = hf.Cache(model.config, 20)
+    if is_initialized:
+        cache.early_initialization(2, 2, 16, torch.float32, torch.device("cpu"))
+    assert_close(logits(model, cache), logits(copy.deepcopy(eager("mistral")), None))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickled])
+@torch.no_grad()
+def test_keys_that_were_held_from_before_a_copy_still_edit_the_original(duplicate):
+    model, tokens, logits = ours("gemma2"), torch.randint(2, VOCABULARY, (1, 11)), []
+    for cache, twin_of in (
+        (hf.Cache(model.config, 20), duplicate),
+        (transformers.DynamicCache(config=model.config), copy.deepcopy),
+    ):
+        model(tokens[:, :10], past_key_values=cache)
+        held = [layer.keys.mul_(0.5) for layer in cache.layers]
+        twin = twin_of(cache)
+        for keys in held:
+            keys.neg_()
+        logits += [torch.cat([model(tokens[:, 10:], past_key_values=one).logits for one in (cache, twin)])]
+    assert_close(*logits)
+
+
+def interrupt(*ignored):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("kind", [{}, {"capacity": 20}, {"quantize": "int8"}], ids=str)
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma2"])
+@pytest.mark.parametrize("earlier", [0, 8])
+@torch.no_grad()
+def test_after_an_interrupt_between_layers_the_cache_refuses_until_a_reset(model_type, kind, earlier):
+    model = ours(model_type)
+    cache = hf.Cache(model.config, **kind)
+    if earlier:
+        model(HOLES[:, :earlier], past_key_values=cache)
+    with model.model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(HOLES[:, :1], past_key_values=cache)
+    for one, tokens in ((copy.deepcopy(cache), 1), (cache, 1), (cache, 3)):
+        with pytest.raises(ValueError, match=r"layers differ in length.*reset\(\)"):
+            model(HOLES[:, :tokens], past_key_values=one)
+    cache.reset()
+    assert_close(*(model(HOLES, past_key_values=one).logits for one in (cache, hf.Cache(model.config, **kind))))
+
+
+@torch.no_grad()
+def test_a_caller_may_leave_the_full_layers_shorter_than_the_sliding_ones():
+    model, tokens, logits = ours("gemma2"), torch.randint(2, VOCABULARY, (2, 12)), []
+    for cache in (hf.Cache(model.config), transformers.DynamicCache(config=model.config)):
+        model(tokens[:, :10], past_key_values=cache)
+        drop_the_first_token(cache.layers[1])
+        logits += [torch.cat([model(token, past_key_values=cache).logits for token in tokens[:, 10:].split(1, 1)], 1)]
+    assert_close(*logits)
+
+
+@torch.no_grad()
+def test_a_refusal_says_what_to_do():
+    model = ours("mistral")
+    with pytest.raises(TypeError, match=r"config is a MistralForCausalLM.*pass model\.config"):
+        hf.Cache(model)
+    cache = hf.Cache(model.config)
+    with pytest.raises(ValueError, match=r"keys cannot be set on an empty .* update\(keys, values\)"):
+        cache.layers[0].keys = torch.ones(1, 2, 3, 16)
+    model(HOLES.repeat(1, 4), past_key_values=cache)
+    with pytest.raises(ValueError, match=r"crop cannot remove 18 tokens.* only 17.*activate_past_recording"):
+        cache.crop(-18)
+    with pytest.raises(TypeError, match=r"float16, but it must match the cache's, torch\.float32: convert it"):
+        model.half()(HOLES, past_key_values=cache)

@@ -213,17 +213,31 @@ def test_cross_attention_with_no_mask_sees_the_whole_image(image_tokens):
     assert_close(hf.enable(copy.deepcopy(plain))(**inputs).last_hidden_state, plain(**inputs).last_hidden_state)
 
 
-def test_is_causal_does_not_stand_in_for_a_mask_in_transformers_own_layers():
-    models = [before_each_layer(model, lambda mask: None) for model in (ours("llama"), copy.deepcopy(eager("llama")))]
-    with pytest.warns(UserWarning, match="LlamaAttention has is_causal=True but no mask"):
-        assert_close(*(model(HOLES + 5).logits for model in models))
+def test_a_causal_layer_that_gets_no_mask_is_causal():
+    model = before_each_layer(ours("llama"), lambda mask: None)
+    assert_close(model(HOLES + 5).logits, eager("llama")(HOLES + 5).logits)
+
+
+def test_a_bidirectional_mask_overrides_is_causal_and_needs_no_tensor():
+    model, plain = ours("llama"), copy.deepcopy(eager("llama"))
+    model.config.is_causal = plain.config.is_causal = False
+    assert model.model.layers[0].self_attn.is_causal
+    with Spy() as spy:
+        assert_close(model(HOLES + 5).logits, plain(HOLES + 5).logits)
+    assert [call.get("mask") for call in spy.calls] == [None] * 2
+
+
+def test_a_mask_is_no_tensor_until_it_is_computed_with():
+    mask, _ = masks()
+    assert not torch.is_tensor(mask)
+    assert torch.is_tensor(mask.clone())
 
 
 @pytest.mark.parametrize(
     ("attribute", "keyword", "is_causal"),
     [(None, None, False), (True, None, True), (True, False, False), (None, True, True)],
 )
-def test_another_layer_with_no_mask_is_causal_only_if_it_says_so(attribute, keyword, is_causal):
+def test_a_layer_with_no_mask_is_causal_only_if_it_says_so(attribute, keyword, is_causal):
     layer, (q, k, v) = torch.nn.Identity(), torch.randn(3, 2, 2, 5, 8)
     if attribute is not None:
         layer.is_causal = attribute

@@ -27,7 +27,7 @@ SAM_ENCODER |= {"window_size": 3, "global_attn_indexes": [1], "output_channels":
 @pytest.mark.parametrize("model_type", [*QUICK.split(), *map(long_case, POPULAR.split())])
 def test_a_model_matches_its_eager_attention_and_reaches_the_kernels(model_type):
     found = verdicts.examine(model_type, models.class_names(model_type)[-1])
-    assert found[0] == verdicts.Verdict("matches")
+    assert found[0].word == "matches", found
     assert not verdicts.FAULTS & {verdict.word for verdict in found}
 
 
@@ -42,6 +42,16 @@ def test_a_model_matches_its_eager_attention_and_reaches_the_kernels(model_type)
 def test_the_sweep_notices_a_fault(monkeypatch, fault, word):
     monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "fm_attn", fault)
     assert verdicts.examine("bert", "BertModel")[0].word == word
+
+
+def test_the_sweep_notices_a_dropped_softcap(monkeypatch):
+    assert verdicts.examine("gemma2", "Gemma2Model")[0] == ("matches", "", "1/1 plain, 1/1 padded")
+    monkeypatch.setitem(
+        transformers.AttentionInterface._global_mapping,
+        "fm_attn",
+        lambda *given, softcap, **keywords: hf.attend(*given, **keywords),
+    )
+    assert verdicts.examine("gemma2", "Gemma2Model")[0].word == "WRONG"
 
 
 def switched(model):
@@ -188,9 +198,60 @@ class Model(LlamaForCausalLM):
     )
     model = cell["Model"](tiny_config("llama", attn_implementation="eager")).eval()
     expected, _ = kernel_calls(model, HOLES)
-    found, calls = kernel_calls(ask(model), HOLES)
+    found, calls = kernel_calls(model := ask(model), HOLES)
     assert_close(found, expected)
     assert calls == 2
+    model.set_attn_implementation("eager")
+    found, calls = kernel_calls(model, HOLES)
+    assert torch.equal(found, expected) and calls == 0
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_switching_back_restores_sams_layers(ask, attention):
+    plain = models.built(transformers.SamModel, configs.tiny_config("sam", True), attention)
+    model = ask(copy.deepcopy(plain))
+    model.set_attn_implementation(attention)
+    for layer, original in zip(model.modules(), plain.modules(), strict=True):
+        assert type(layer) is type(original) and "forward" not in vars(layer)
+        assert not hasattr(layer, "config") or layer.config._attn_implementation == attention
+
+
+def test_switching_back_reaches_the_copies_of_t5s_config(ask):
+    model = ask(models.lively(transformers.T5Model, configs.tiny_config("t5", True)))
+    model.set_attn_implementation("eager")
+    assert kernel_calls(model, HOLES, None, HOLES)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_child_is_no_obstacle():
+    model = copy.deepcopy(eager("llama"))
+    model.lm_head = torch.jit.script(model.lm_head)
+    found, calls = kernel_calls(hf.enable(model), HOLES)
+    assert_close(found, kernel_calls(eager("llama"), HOLES)[0])
+    assert calls == 2
+
+
+def test_a_part_that_would_be_refused_may_stay_on_eager_attention(monkeypatch):
+    monkeypatch.setattr(transformers.CLIPVisionModel, "_supports_sdpa", False)
+    config, parts = configs.tiny_config("llava", True), {"": "fm_attn", "text_config": "fm_attn"}
+    model = models.built(transformers.LlavaModel, config, "eager")
+    with pytest.raises(ValueError, match=r"CLIPVisionModel .* does not declare"):
+        model.set_attn_implementation(parts | {"vision_config": "fm_attn"})
+    assert kernel_calls(model, HOLES)[1] == 0
+    model.set_attn_implementation(parts | {"vision_config": "eager"})
+    for one in (model, models.built(transformers.LlavaModel, config, parts | {"vision_config": "eager"})):
+        assert kernel_calls(one, HOLES)[1] == 2
+        assert one.vision_tower.config._attn_implementation == "eager"
+
+
+def test_a_model_that_never_calls_post_init_is_checked_too(ask):
+    class Own(transformers.PreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.attention = torch.nn.MultiheadAttention(8, 2)
+
+    with pytest.raises(ValueError, match=r"Own .* (computes attention itself|end its __init__ with self\.post_init)"):
+        ask(Own(transformers.PreTrainedConfig(attn_implementation="eager")))
 
 
 @pytest.mark.parametrize(

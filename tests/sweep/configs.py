@@ -9,6 +9,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from .special_cases import SETTINGS
 
 FIRST_SPECIAL_TOKEN = 32
+SOFTCAPS = ("attn_logit_softcapping", "attention_logit_cap")  # a tiny model's scores never come near the usual 50
 
 # Each replaces the larger ints whose names it matches. The first that matches counts.
 SHALLOW = {
@@ -58,6 +59,7 @@ def _token_ids(stored, numbers):
 def _settings(default, is_narrow, numbers):
     stored = default.to_dict()
     settings = _shrunk(stored, SHALLOW | NARROW if is_narrow else SHALLOW) | _token_ids(stored, numbers)
+    settings |= {name: 1.0 for name in SOFTCAPS if stored.get(name)}
     known = small_settings(default)
     if is_narrow:
         known.pop("is_decoder", None)

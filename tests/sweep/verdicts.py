@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import re
+from collections import Counter
 from typing import NamedTuple
 from unittest import mock
 
@@ -26,6 +27,7 @@ FAULTS = {"WRONG", "CRASHED", "UNUSED"}
 class Verdict(NamedTuple):
     word: str
     detail: str = ""
+    trials: str = ""  # how many of each kind eager attention could run, and so were compared
 
 
 class Trial(NamedTuple):
@@ -145,20 +147,26 @@ def refusal_of(model_class, config):
 
 
 def trials_of(eager, chosen):
-    """Those with a stock cache or none, and those with hf.Cache. What eager attention cannot run is left out."""
+    """Those with a stock cache or none, those with hf.Cache, and how many of each kind eager attention could run."""
     trials, with_our_cache = [trial(forward(inputs), eager) for inputs in chosen], []
-    is_decoder = not eager.config.is_encoder_decoder
+    is_decoder, tried, ran = not eager.config.is_encoder_decoder, Counter(plain=len(chosen)), Counter(plain=len(chosen))
     for inputs in chosen:
         # Padding on the left would make queries that see no key, for which eager attention's result means nothing.
         if on_the_right := padded(eager, inputs, "right"):
+            tried["padded"] += 1
             with contextlib.suppress(Exception):
                 trials.append(trial(forward(on_the_right), eager))
+                ran["padded"] += 1
+        if not eager.can_generate():
+            continue
+        tried["generating"] += 1
         prompt = (padded(eager, inputs, "left") if is_decoder else on_the_right) or inputs
         with contextlib.suppress(Exception):
             trials.append(trial(generation(prompt), eager))
+            ran["generating"] += 1
             if is_decoder:
                 with_our_cache.append(trials[-1]._replace(run=generation(prompt, hf.Cache)))
-    return trials, with_our_cache
+    return trials, with_our_cache, ", ".join(f"{ran[kind]}/{count} {kind}" for kind, count in tried.items())
 
 
 def first_failure(pairs):
@@ -167,13 +175,14 @@ def first_failure(pairs):
 
 
 def compared(eager, loaded, chosen, left_out):
-    trials, with_our_cache = trials_of(eager, chosen)
+    trials, with_our_cache, counts = trials_of(eager, chosen)
     enabled = hf.enable(copy.deepcopy(eager))
     loaded.load_state_dict(eager.state_dict())
     plain = first_failure([(trials[0], enabled), *((one, loaded) for one in trials)])
     cached = with_our_cache and (first_failure((one, enabled) for one in with_our_cache))
     if plain.word == "matches" and left_out:
         plain = Verdict("partly", f"no input runs {', '.join(sorted(left_out))}")
+    plain = plain._replace(trials=counts)
     return [plain, cached] if cached else [plain]
 
 

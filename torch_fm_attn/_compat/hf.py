@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -35,6 +35,11 @@ def supports_sdpa(model: Any) -> bool:
     return bool(model._supports_sdpa)
 
 
+def has_interface_in_source(model: Any) -> bool:
+    """transformers' own guess, from the source file of the class, at whether it takes an attention function."""
+    return bool(model._can_set_attn_implementation())
+
+
 def is_collecting_attention_weights() -> bool:
     """Whether the running model was asked for `output_attentions`. Many do not tell their layers."""
     collected = _active_collector.global_var if is_dynamo_compiling() else _active_collector.get()
@@ -45,7 +50,7 @@ def is_collecting_attention_weights() -> bool:
 def names_used_by(layer_class: type) -> frozenset[str]:
     """The globals and attributes in its `forward`, and in the methods and the functions beside it that this calls."""
     names: set[str] = set()
-    pending, seen = [layer_class.forward], set()  # type: ignore[attr-defined]
+    pending, seen = [inspect.getattr_static(layer_class, "forward")], set()  # a TorchScript class raises on getattr
     while pending:
         function = inspect.unwrap(pending.pop())
         if not isinstance(function, types.FunctionType) or function in seen:
@@ -78,11 +83,11 @@ def _attention_tables_in(module_name: str) -> list[dict[str, type]]:
     return [table for name, table in members.items() if name.endswith("ATTENTION_CLASSES") and "eager" in table]
 
 
-def _is_being_set_as_a_part(model: Any, name: str) -> bool:
-    """A part has no link to its model, so only the call stack shows that one is building or switching it."""
+def _is_being_built_as_a_part(model: Any, name: str) -> bool:
+    """A part has no link to its model, so only the call stack shows that one is building it."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_code.co_name in ("__init__", "set_attn_implementation"):
+        if frame.f_code.co_name == "__init__":
             outer = frame.f_locals.get("self")
             is_model = isinstance(outer, PreTrainedModel) and outer is not model and "config" in vars(outer)
             if is_model and attention_of(outer.config) == name:  # type: ignore[union-attr]
@@ -90,10 +95,36 @@ def _is_being_set_as_a_part(model: Any, name: str) -> bool:
     return False
 
 
-def on_choosing_attention(name: str, check: Callable[[Any], None], adapt: Callable[[Any], None]) -> None:
+def _calls_post_init(model_class: type) -> bool:
+    codes = (getattr(inspect.unwrap(vars(base).get("__init__", id)), "__code__", None) for base in model_class.__mro__)
+    return any(code and "post_init" in code.co_names for code in codes)
+
+
+def _outermost_with(module: nn.Module, name: str) -> Iterator[nn.Module]:
+    if isinstance(module, PreTrainedModel) and attention_of(module.config) == name:
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost_with(child, name)
+
+
+def _finish_leaving(model: Any, name: str, wanted: str) -> None:
+    """Switches the configs that `set_attention` reaches and `set_attn_implementation` passes over."""
+    for module in model.modules():
+        if isinstance(config := getattr(module, "config", None), PreTrainedConfig) and attention_of(config) == name:
+            # A part that transformers cannot switch may have no code for any attention but eager.
+            can_take = module is model or (wanted == "sdpa" and getattr(module, "_supports_sdpa", False))
+            chosen = model._check_and_adjust_attn_implementation(wanted) if can_take else "eager"
+            config._attn_implementation_internal = chosen
+
+
+def on_choosing_attention(
+    name: str, check: Callable[[Any, bool], None], check_class: Callable[[Any], None], adapt: Callable[[Any], None]
+) -> None:
     """For a model that is loaded with this attention or switched to it. transformers has no hook for either.
 
-    `check(model)` sees the whole model, with its layers built. `adapt(model)` then sees it and each of its parts.
+    `check(model, every_part)` sees the whole model, with its layers built. `check_class(model)` stands in for it where
+    nothing tells when they are. `adapt(model)` sees the model and each of its parts afterwards, and after any switch.
     """
     choose, finish = PreTrainedModel.get_correct_attn_implementation, PreTrainedModel.post_init
     switch = PreTrainedModel.set_attn_implementation
@@ -102,27 +133,39 @@ def on_choosing_attention(name: str, check: Callable[[Any], None], adapt: Callab
     def choose_checked(model: Any, *arguments: Any, **keywords: Any) -> str:
         chosen: str = choose(model, *arguments, **keywords)
         if chosen == name and not any(True for _ in model.children()):  # it is about to build its layers
+            if not (_calls_post_init(type(model)) or _is_being_built_as_a_part(model, name)):
+                check_class(model)
             for table in attention_tables(type(model)):
                 table.setdefault(name, table.get("sdpa", table["eager"]))
-        elif chosen == name and not _is_being_set_as_a_part(model, name):
-            check(model)
         return chosen
 
     @functools.wraps(finish)
     def finish_checked(model: Any) -> None:
         if attention_of(model.config) == name:
-            if not _is_being_set_as_a_part(model, name):
-                check(model)
+            if not _is_being_built_as_a_part(model, name):
+                check(model, False)
             adapt(model)
         finish(model)
 
     @functools.wraps(switch)
     def switch_checked(model: Any, attn_implementation: Any, *arguments: Any, **keywords: Any) -> None:
         if attn_implementation == name:
-            check(model)
+            check(model, True)
             set_attention(model, name)
-        else:  # another attention, or a dict with one for each part
+        elif isinstance(attn_implementation, dict):  # one for each part
+            parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+            before = [attention_of(part.config) for part in parts]
             switch(model, attn_implementation, *arguments, **keywords)
+            try:
+                for part in _outermost_with(model, name):
+                    check(part, False)
+            except ValueError:
+                for part, attention in zip(parts, before, strict=True):
+                    part.config._attn_implementation_internal = attention
+                raise
+        else:
+            switch(model, attn_implementation, *arguments, **keywords)
+            _finish_leaving(model, name, attn_implementation)
         adapt(model)
 
     PreTrainedModel.get_correct_attn_implementation = choose_checked

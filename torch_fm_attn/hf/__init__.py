@@ -9,7 +9,7 @@ from .._compat.hf import on_choosing_attention, set_attention
 from ._attend import attend
 from ._cache import Cache
 from ._masks import describe_mask
-from ._support import NAME, require_supported, reroute_direct_sdpa
+from ._support import NAME, require_supported, require_supported_class, reroute_direct_sdpa
 
 __all__ = ["Cache", "enable"]
 
@@ -30,4 +30,4 @@ def enable(model: Model) -> Model:
 AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, describe_mask)
 # transformers itself accepts any registered name for any model.
-on_choosing_attention(NAME, require_supported, reroute_direct_sdpa)
+on_choosing_attention(NAME, require_supported, require_supported_class, reroute_direct_sdpa)

@@ -1,7 +1,6 @@
 """The function that transformers calls for each attention layer."""
 
 import math
-import warnings
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from ._masks import OUT_OF_ORDER
 from ._packing import Packing
 from ._quantized import Quantized
 from ._stand_in import Mask
-from ._support import NAME
+from ._support import LAYERS_DIFFER, NAME
 
 
 def _name_of(module: nn.Module) -> str:
@@ -29,29 +28,17 @@ def _as_given(module: nn.Module, mask: Mask | Tensor | None, q: Tensor, k: Tenso
     """Lengths hold only for the sizes that they were made for. At any others, eager attention broadcasts its tensor."""
     if not isinstance(mask, Mask):
         return mask
+    if not (mask.options or mask.packing or mask.is_tensor()):  # eager attention gets None, which fits any sizes
+        return mask
     if mask.shape[3] not in (k.shape[2], 1):
         raise ValueError(
-            f"{_name_of(module)} has {k.shape[2]} keys and a mask for {mask.shape[3]}, so it cannot use {NAME}"
+            f"{_name_of(module)} has {k.shape[2]} keys and a mask for {mask.shape[3]}. Either it cannot use {NAME}, "
+            f"or {LAYERS_DIFFER}"
         )
     has_lengths = mask.packing is not None or any(name != "mask" for name in mask.options)
     if mask.is_tensor() or (has_lengths and mask.shape != (q.shape[0], 1, q.shape[2], k.shape[2])):
         return mask.tensor()
     return mask
-
-
-def _is_causal_with_no_mask(module: nn.Module, causal: bool | None, queries: int) -> bool:
-    """transformers' own eager attention never reads `is_causal`. Of anyone else's layer, the flag is all we know."""
-    if queries <= 1 or not (getattr(module, "is_causal", False) if causal is None else causal):
-        return False
-    if not type(module).forward.__module__.startswith("transformers.models."):
-        return True
-    if not torch.compiler.is_compiling():
-        warnings.warn(
-            f"{_name_of(module)} has is_causal=True but no mask, so every query sees every key, as in eager attention. "
-            "For causal attention, give it a mask from transformers.masking_utils.create_causal_mask.",
-            stacklevel=1,
-        )
-    return False
 
 
 def _mask_options(
@@ -64,7 +51,8 @@ def _mask_options(
             f"{_name_of(module)} gets a ready-made mask, which the rings of hf.Cache cannot take: use a stock cache"
         )
     if mask is None:
-        return top_left_causal(q.shape[2], k.shape[2]) if _is_causal_with_no_mask(module, causal, q.shape[2]) else {}
+        is_causal = getattr(module, "is_causal", False) if causal is None else causal
+        return top_left_causal(q.shape[2], k.shape[2]) if is_causal and q.shape[2] > 1 else {}
     # Eager attention adds any tensor to the scores. One of ones and zeros for each token is meant for flash attention.
     if not isinstance(mask, Tensor) or not (mask.dim() == 4 or (mask.dim() < 4 and mask.is_floating_point())):
         raise ValueError(

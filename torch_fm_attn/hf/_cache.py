@@ -13,16 +13,24 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidi
 from .._compat.hf import attention_of
 from .._dispatch.arguments import flag, integer_in
 from .._kv_cache.rows import checked_quantize
+from .._kv_cache.state import length_for_a_step
 from ._every_layer import change_every_layer
 from ._growing_layer import GrowingLayer
-from ._store_layers import RingLayer, StoreLayer, size_rings
-from ._support import NAME
+from ._ring_layer import RingLayer, prepare_rings
+from ._store_layers import StoreLayer
+from ._support import LAYERS_DIFFER, NAME
 
 # The first release's pickles name these.
 _GrowingLayer, _StoreLayer, _RingLayer, _Private = GrowingLayer, StoreLayer, RingLayer, SimpleNamespace
 
 # A stock layer that was copied under inference mode could not be written outside it.
 _deep_copy = torch.inference_mode(False)(copy.deepcopy)
+
+
+def _length_of(layer: GrowingLayer | StoreLayer) -> int | None:
+    if isinstance(layer, GrowingLayer):
+        return int(layer.get_seq_length())
+    return length_for_a_step(layer.store) if layer.is_initialized else 0
 
 
 class Cache(transformers.Cache):
@@ -39,7 +47,9 @@ class Cache(transformers.Cache):
         offloading, offload_only_non_sliding: As in `DynamicCache`, whose offloading needs CUDA.
     """
 
-    is_torn = False  # a change has reached only some of the layers
+    layers_disagree = False  # a change has reached only some of the layers
+    _reached: int | None = None  # the last layer that this eager forward updated: -1 before any, None outside one
+    _reached_before = 0  # the same for the forward before it
 
     def __init__(
         self,
@@ -50,6 +60,8 @@ class Cache(transformers.Cache):
         offloading: bool = False,
         offload_only_non_sliding: bool = False,
     ) -> None:
+        if isinstance(config, torch.nn.Module):
+            raise TypeError(f"config is a {type(config).__name__}, but it must be a config: pass model.config")
         if config.is_encoder_decoder:
             raise ValueError(
                 f"model type {config.model_type!r} has an encoder, but hf.Cache is for decoder-only models"
@@ -83,13 +95,37 @@ class Cache(transformers.Cache):
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         if (used := attention_of(self._config)) != NAME:
             raise ValueError(f"the model's attention is {used!r}, but hf.Cache needs {NAME!r}: call hf.enable(model)")
-        if self.is_torn:
+        if self.layers_disagree:
             raise ValueError("a crop or reorder of the cache failed after it had changed some layers: reset() it")
         layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None
-        if isinstance(layer, RingLayer) and not torch.compiler.is_compiling():
-            size_rings(self.layers, layer.sliding_window, query_length)
+        if isinstance(layer, RingLayer):
+            prepare_rings(self.layers, layer.sliding_window, query_length)
+        if not torch.compiler.is_compiling() and self._reached != -1:  # a forward starts by making its masks
+            self._reached_before, self._reached = self._reached or 0, -1
         sizes: tuple[int, int] = super().get_mask_sizes(query_length, layer_idx)
         return sizes
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *others: Any, **options: Any) -> Any:
+        if torch.compiler.is_compiling() or not isinstance(self.layers[layer_idx], (GrowingLayer, StoreLayer)):
+            return super().update(key_states, value_states, layer_idx, *others, **options)
+        # A forward updates its layers in order. Other callers may fill them in any way.
+        is_in_forward = self._reached is not None and self._reached < layer_idx
+        if is_in_forward and layer_idx > self._reached_before:
+            self._require_in_step(layer_idx, key_states.shape[2])
+        result = super().update(key_states, value_states, layer_idx, *others, **options)
+        self._reached = layer_idx if is_in_forward else None
+        return result
+
+    def _require_in_step(self, index: int, new_tokens: int) -> None:
+        """For a layer that the forward before did not reach. Any other may be short because a caller dropped tokens."""
+        if (last := self._reached) is None or last < 0:
+            return
+        length, expected = _length_of(self.layers[index]), _length_of(self.layers[last])
+        if length is not None and expected is not None and length + new_tokens < expected:
+            raise ValueError(
+                f"layer {index} of hf.Cache has {length} tokens and layer {last} had {expected - new_tokens}: "
+                f"{LAYERS_DIFFER}"
+            )
 
     @property
     def max_cache_len(self) -> int:
@@ -120,7 +156,7 @@ class Cache(transformers.Cache):
 
     def reset(self) -> None:
         change_every_layer(self, lambda layer: layer.reset())
-        self.is_torn = False
+        self.layers_disagree = False
 
     def crop(self, tokens_to_remove: int) -> None:
         if argument := int(tokens_to_remove):

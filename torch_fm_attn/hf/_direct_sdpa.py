@@ -36,8 +36,25 @@ def sdpa_class_of(layer: nn.Module) -> type | None:
     return None
 
 
+def _is_rerouted(layer: nn.Module) -> bool:
+    return getattr(vars(layer).get("forward"), "func", None) is _forward
+
+
 def reroute(layer: nn.Module, config: Any, name: str) -> None:
     """The layer's SDPA calls come here for as long as `config` names this attention."""
-    if getattr(layer.forward, "func", None) is not _forward:
+    if not _is_rerouted(layer):
         layer.__class__ = sdpa_class_of(layer) or type(layer)
         layer.forward = functools.partial(_forward, name, config, layer.forward)
+
+
+def restore(layer: nn.Module, attention: str) -> None:
+    """Undoes `reroute`. The layer gets the class that its model would build for that attention."""
+    if not _is_rerouted(layer):
+        return
+    forward = vars(layer).pop("forward").args[-1]
+    if getattr(forward, "__func__", None) is not type(layer).forward:  # someone's hook, which calls this class
+        layer.forward = forward
+        return
+    for table in attention_tables(type(layer)):
+        if table.get("sdpa") is type(layer):
+            layer.__class__ = table.get(attention, type(layer))

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from .._compat.pytorch import leaves_of, version_of
 from ._growing_layer import GrowingLayer
-from ._store_layers import RingLayer, StoreLayer
+from ._ring_layer import RingLayer
+from ._store_layers import StoreLayer
 
 
-def _mark(layer: Any) -> list[Any]:
+def _fingerprint(layer: Any) -> list[Any]:
     """It differs once the layer has changed. It holds no tensor, which would keep the old ones in memory."""
     if isinstance(layer, StoreLayer):
         view = layer.store.view() if layer.is_initialized else None
@@ -30,21 +31,21 @@ def _refusers_first(layer: Any) -> tuple[int, int]:
 def change_every_layer(cache: Any, change: Callable[[Any], object]) -> None:
     """Once one layer has changed, an exception waits until the others have too.
 
-    Undoing would take a second copy of the cache. `cache.is_torn` stays set if the others fail again.
+    Undoing would take a second copy of the cache. `cache.layers_disagree` stays set if the others fail again.
     """
     layers = sorted(cache.layers, key=_refusers_first)
     for layer in layers:
         if isinstance(layer, StoreLayer):
-            layer.write_back()  # which would pass for the change
-    marks, nth = [_mark(layer) for layer in layers], 0
+            layer.write_back()  # now, so that only `change` can alter a fingerprint
+    fingerprints, nth = [_fingerprint(layer) for layer in layers], 0
     try:
         for nth in range(len(layers)):
             change(layers[nth])
     except BaseException:
-        has_changed = [_mark(layer) != mark for layer, mark in zip(layers, marks, strict=True)]
+        has_changed = [_fingerprint(layer) != old for layer, old in zip(layers, fingerprints, strict=True)]
         if any(has_changed):
-            was_torn, cache.is_torn = cache.is_torn, True
+            disagreed, cache.layers_disagree = cache.layers_disagree, True
             for layer in layers[nth + has_changed[nth] :]:
                 change(layer)
-            cache.is_torn = was_torn
+            cache.layers_disagree = disagreed
         raise

@@ -49,7 +49,7 @@ def _pattern(mask_function: Any, is_ring: bool, others: dict[str, Any]) -> dict[
 
 
 def _key_mask(padding: Tensor, kv_length: int, kv_offset: int | Tensor) -> Tensor:
-    if isinstance(kv_offset, Tensor):  # a ring's prompt chunk in a graph, where transformers would branch on it
+    if isinstance(kv_offset, Tensor):  # a ring's padded window. transformers would branch on the offset
         columns = torch.arange(kv_length, device=padding.device) + kv_offset
         return (padding[:, columns.clamp(max=padding.shape[1] - 1)] & (columns < padding.shape[1]))[:, None, None]
     shown: Tensor = prepare_padding_mask(padding, kv_length, kv_offset)
@@ -114,8 +114,8 @@ def describe_mask(
     device: torch.device | str = "cpu",
     config: Any,
     **others: Any,
-) -> Mask | None:
-    """It gives None only where eager attention's does, which is where every query sees every key."""
+) -> Mask:
+    """It never gives None, which would leave the choice to a layer's `is_causal`. Some encoders set that wrongly."""
     if isinstance(attention_mask, Mask):
         return attention_mask  # generate() builds the mask, and the model feeds it back in
     is_ring = isinstance(kv_offset, RingSlots)
@@ -128,11 +128,14 @@ def describe_mask(
     if isinstance(kv_offset, RingSlots):
         raise ValueError(f"model type {config.model_type!r} {kv_offset.offence}")
 
+    if isinstance(kv_offset, Tensor):  # a ring's padded window, whose slots past the last token are empty
+        pattern = None
+
     # The kernels count a window from the last query and the last key.
     if pattern == {} or (pattern and not isinstance(tokens, Tensor) and tokens == kv_offset + kv_length):
         if attention_mask is not None:
             return Mask(*kind, pattern | {"mask": _key_mask(attention_mask, kv_length, kv_offset)})
-        return Mask(*kind, pattern) if pattern or not others.get("allow_is_bidirectional_skip") else None
+        return Mask(*kind, pattern)
 
     # In a graph, the number of packed sequences would depend on the data.
     if attention_mask is None and not torch.compiler.is_compiling() and (packed := packing_in(mask_function)):
@@ -142,8 +145,10 @@ def describe_mask(
 
     others |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False, "device": device}
     sizes = {"q_length": q_length, "kv_length": kv_length, "q_offset": q_offset, "kv_offset": kv_offset}
-    if attention_mask is not None and isinstance(kv_offset, Tensor):
-        unpadded = sdpa_mask(batch_size, **sizes, mask_function=mask_function, **others)
-        return Mask(*kind, {"mask": unpadded & _key_mask(attention_mask, kv_length, kv_offset)})
+    if isinstance(kv_offset, Tensor):
+        shown = torch.arange(kv_length, device=device) + kv_offset < tokens
+        if attention_mask is not None:
+            shown = shown & _key_mask(attention_mask, kv_length, kv_offset)
+        return Mask(*kind, {"mask": sdpa_mask(batch_size, **sizes, mask_function=mask_function, **others) & shown})
     dense = sdpa_mask(batch_size, **sizes, mask_function=mask_function, attention_mask=attention_mask, **others)
     return Mask(*kind, {"mask": dense})

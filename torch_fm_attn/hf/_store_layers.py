@@ -1,10 +1,9 @@
-"""The layers of `hf.Cache` whose buffers are not plain keys and values: fixed, quantized, or a ring."""
+"""The layer of `hf.Cache` that is fixed or quantized, on which the ring builds."""
 
 import copy
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 
@@ -14,9 +13,7 @@ from .._dispatch.inference_only import depending_on
 from .._dispatch.kv_view import KVView
 from .._extension.limits import MAX_HEAD_SIZE
 from .._kv_cache.cache import KVCache
-from .._kv_cache.ring import SPARE_SLOTS
 from .._kv_cache.rows import dequantized
-from ._masks import OUT_OF_ORDER, RingSlots
 from ._quantized import Quantized
 
 _SIDES = ("keys", "values")
@@ -37,7 +34,7 @@ def _layout(rows: Any) -> str:
 
 
 def _side(name: str) -> Any:
-    return property(lambda layer: layer._lend().get(name), lambda layer, rows: layer._replace(name, rows))
+    return property(lambda layer: layer._copies_shown().get(name), lambda layer, rows: layer._replace(name, rows))
 
 
 class StoreLayer(CacheLayerMixin):
@@ -51,7 +48,8 @@ class StoreLayer(CacheLayerMixin):
     is_croppable = True
     store: Any = None  # a KVCache while `is_initialized`
     cut_gradients: Tensor  # stands for the rows that required a gradient
-    lent: dict[str, Tensor] | None = None
+    copies: dict[str, Tensor] | None = None
+    copied_at = 0  # the length when they were made
     has_seen_tokens = False
     keys, values = _side("keys"), _side("values")
 
@@ -77,7 +75,7 @@ class StoreLayer(CacheLayerMixin):
         if self.is_compileable:
             for buffer in store.buffers():
                 buffer.zero_()  # a mask hides the free slots, but does not keep them from being read
-        new = {"store": store, "cut_gradients": cut_gradients, "lent": None, "has_seen_tokens": False}
+        new = {"store": store, "cut_gradients": cut_gradients, "copies": None, "has_seen_tokens": False}
         self.__dict__.update(new, is_initialized=True)  # at once
         self._mark_static()
 
@@ -106,7 +104,7 @@ class StoreLayer(CacheLayerMixin):
         self.store.append(key_states, value_states)
         return self._for_attention(self.store.view(), None if self.store.capacity else self._length())
 
-    def _like(self) -> Tensor:
+    def _gradient_marker(self) -> Tensor:
         """Storage cuts gradients off, so a backward that would reach it must raise."""
         return self.cut_gradients if self.has_cut_gradients else self.cut_gradients.detach()
 
@@ -114,7 +112,7 @@ class StoreLayer(CacheLayerMixin):
         return (view.k, view.k_exponents, self.store.head_dim), (view.v, view.v_exponents, self.store.value_dim)
 
     def _for_attention(self, view: KVView, tokens: int | None = None) -> tuple[Any, ...]:
-        like = self._like()
+        like = self._gradient_marker()
 
         def side(rows: Tensor, exponents: Tensor | None, size: int) -> Any:
             if exponents is not None:
@@ -126,16 +124,18 @@ class StoreLayer(CacheLayerMixin):
         return side(*keys), side(*values)
 
     @torch.compiler.disable(reason="the keys and values of a fixed, quantized or ring layer are read outside graphs")
-    def _lend(self) -> dict[str, Tensor]:
-        if self.lent is None and self.is_initialized:
+    def _copies_shown(self) -> dict[str, Tensor]:
+        if self.copies is not None and self.copied_at != self._length():
+            self.write_back()
+        if self.copies is None and self.is_initialized:
             with torch.inference_mode(False):
-                view, lent = self.store.recent(), {}
+                view, copies = self.store.recent(), {}
                 first = max(view.k.shape[2] - self._tokens_shown(), 0)
                 for name, (rows, exponents, size) in zip(_SIDES, self._sides_of(view), strict=True):
                     numbers = rows if exponents is None else dequantized(rows, exponents).to(self.dtype)
-                    lent[name] = depending_on(numbers[:, :, first:, :size].clone(), self._like())
-            self.lent = lent
-        return self.lent or {}
+                    copies[name] = depending_on(numbers[:, :, first:, :size].clone(), self._gradient_marker())
+            self.copied_at, self.copies = self._length(), copies
+        return self.copies or {}
 
     def _tokens_shown(self) -> int:
         return self._length()
@@ -143,20 +143,36 @@ class StoreLayer(CacheLayerMixin):
     def _replace(self, name: str, rows: Any) -> None:
         if rows is None and self.store is None:
             return
-        lent = self._lend()
-        if _layout(rows) != _layout(lent.get(name)):
+        copies = self._copies_shown()
+        if not copies:
+            raise ValueError(
+                f"{name} cannot be set on an empty fixed, quantized or ring layer: fill it with update(keys, values)"
+            )
+        if _layout(rows) != _layout(copies.get(name)):
             raise ValueError(
                 f"{name} is set to {_layout(rows)}, but a fixed, quantized or ring layer must keep its "
-                f"{_layout(lent.get(name))}: use the cache's own methods, or a stock cache"
+                f"{_layout(copies.get(name))}: use the cache's own methods, or a stock cache"
             )
-        self.lent = lent | {name: rows}
+        self.copies = copies | {name: rows}
 
     def write_back(self) -> None:
-        if self.lent is not None:
-            keys, values = self.lent.values()
-            self.has_cut_gradients |= keys.requires_grad or values.requires_grad
+        if self.copies is not None:
+            self._store_copies(*self.copies.values())
+            self.copies = None
+
+    def _store_copies(self, keys: Tensor, values: Tensor) -> None:
+        self.has_cut_gradients |= keys.requires_grad or values.requires_grad
+        if not torch.compiler.is_compiling() and self.copied_at == self._length():
             self.store.overwrite(keys.detach(), values.detach())
-            self.lent = None
+            return
+        # `cumulative_length` may have been written since, and the copies belong where they came from.
+        counter = self.store.view().kv_len
+        length = counter.clone()
+        try:
+            counter.fill_(self.copied_at)
+            self.store.overwrite(keys.detach(), values.detach())
+        finally:
+            counter.copy_(length)
 
     @torch.compiler.disable(reason="hf.Cache needs its length on the host, unless it has a capacity")
     def _length(self) -> int:
@@ -186,9 +202,17 @@ class StoreLayer(CacheLayerMixin):
     k_head_dim = property(lambda layer: layer._if_static().head_dim)
     v_head_dim = property(lambda layer: layer._if_static().value_dim)
     max_cache_len = property(lambda layer: layer.get_max_length())
-    cumulative_length = property(lambda layer: layer.get_seq_length())
     dtype: Any = property(lambda layer: layer.cut_gradients.dtype)
     device: Any = property(lambda layer: layer.cut_gradients.device)  # where it belongs, also while offloaded
+
+    @property
+    def cumulative_length(self) -> Any:
+        """With a capacity it is the counter itself, which a caller may write, as on a stock static layer."""
+        return self.store.length if self.is_compileable and self.is_initialized else self._length()
+
+    @cumulative_length.setter
+    def cumulative_length(self, length: int | Tensor) -> None:
+        self._if_static().length.copy_(torch.as_tensor(length))
 
     def reset(self) -> None:
         """Without a capacity, the next batch may have another size."""
@@ -196,14 +220,17 @@ class StoreLayer(CacheLayerMixin):
             self.write_back()
             self.store.reset()
         else:
-            self.__dict__.update(store=None, lent=None, is_initialized=False)
+            self.__dict__.update(store=None, copies=None, is_initialized=False)
         self.has_cut_gradients = False
 
     def crop(self, tokens_to_remove: int) -> None:
         if argument := int(tokens_to_remove):  # generate() crops by 0 on each step, and must not wait for the length
             self.write_back()
             if removed := _removed_by_crop(argument, self._length()):
-                self.store.rollback(removed)
+                self._forget(removed)
+
+    def _forget(self, tokens: int) -> None:
+        self.store.rollback(tokens)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if self.is_initialized:
@@ -238,8 +265,10 @@ class StoreLayer(CacheLayerMixin):
         return copy.deepcopy(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        self.write_back()
-        return self.__dict__
+        """The original keeps its copies, since a caller may still hold and edit them."""
+        if self.copies is not None:
+            self._store_copies(*self.copies.values())
+        return self.__dict__ | {"copies": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update({name: state[name] for name in state if name not in _SIDES})  # the first release had those
@@ -249,112 +278,3 @@ class StoreLayer(CacheLayerMixin):
         with torch.inference_mode(False):
             self.cut_gradients = self.cut_gradients.new_zeros(()).requires_grad_()
         self._mark_static()
-
-
-class RingLayer(StoreLayer):
-    """One token attends the ring where it lies. Several get an ordered copy of their window, which suits any mask.
-
-    While `record_past` is set, the ring widens to keep every token since the last `crop`, as the stock layer does.
-    """
-
-    is_sliding = True
-    record_past = False
-    recorded_from: int | None = None  # the length at the first eager update since the last crop
-
-    def __init__(self, model_type: str, capacity: int | None, quantize: str | None, window: int) -> None:
-        super().__init__(model_type, capacity, quantize)
-        self.sliding_window = window
-        self.spare_slots = SPARE_SLOTS
-
-    cumulative_length_int = property(lambda layer: layer._length())
-
-    def _first_sizes(self) -> dict[str, Any]:
-        return {"capacity": self.sliding_window + self.spare_slots, "sliding_window": self.sliding_window}
-
-    def _slots(self) -> int:
-        slots: int = self.store.capacity if self.is_initialized else self._first_sizes()["capacity"]
-        return slots
-
-    def _recorded(self) -> int:
-        return 0 if self.recorded_from is None else max(self._length() - self.recorded_from, 0)
-
-    def slots_for(self, new_tokens: int) -> int:
-        """How many it needs to take them."""
-        spare = self._recorded() + new_tokens if self.record_past else 0
-        return self.sliding_window + (self.spare_slots if spare <= self.spare_slots else 1 << spare.bit_length())
-
-    def resize(self, slots: int) -> None:
-        if self.is_initialized and slots != self._slots():
-            self.write_back()
-            self.store.capacity = slots
-            self._mark_static()
-
-    def activate_past_recording(self, recurrent_states_to_keep: int = 0, **others: Any) -> None:
-        """Newer releases of generate() say here how many drafted tokens they may take back."""
-        self.spare_slots, self.record_past = max(self.spare_slots, recurrent_states_to_keep or 0), True
-
-    def _tokens_shown(self) -> int:
-        return self.sliding_window - 1 + self._recorded()
-
-    def _receive(self, key_states: Tensor, value_states: Tensor) -> None:
-        super()._receive(key_states, value_states)
-        if torch.compiler.is_compiling():
-            return
-        if not self.record_past:
-            self.recorded_from = None
-            return
-        if self.recorded_from is None or self.recorded_from > self._length():  # a crop may have been interrupted
-            self.recorded_from = self._length()
-        if (slots := self.slots_for(key_states.shape[2])) > self._slots():
-            self.resize(slots)
-
-    def update(self, key_states: Tensor, value_states: Tensor, *ignored: Any, **options: Any) -> Any:
-        if key_states.shape[2] == 1:
-            ring = super().update(key_states, value_states)
-            if not torch.compiler.is_compiling():
-                setattr(ring[0], OUT_OF_ORDER, True)
-            return ring
-        self._receive(key_states, value_states)
-        window = self._window(key_states, value_states)
-        self.store.append(key_states, value_states)
-        return window
-
-    def _window(self, key_states: Tensor, value_states: Tensor) -> tuple[Any, ...]:
-        """With a capacity its size does not depend on the length, so that one graph serves every chunk of a prompt."""
-        whole = self.sliding_window - 1
-        past = whole if self.is_compileable and torch.compiler.is_compiling() else min(self._length(), whole)
-        if not (past or self.quantize or self.is_compileable):
-            return key_states, value_states
-        view = self.store.recent(past, key_states, value_states)
-        if self.is_compileable and past < whole:
-            free = (0, 0, 0, whole - past)
-            view = KVView(*(F.pad(part, free) if isinstance(part, Tensor) else part for part in view))  # type: ignore[arg-type]
-        return self._for_attention(view)
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, Any]:
-        if query_length == 1:
-            return self._slots(), RingSlots(self.model_type, self.sliding_window)
-        whole = self.sliding_window - 1
-        length = self.get_seq_length() if torch.compiler.is_compiling() else self._length()
-        first = (length - whole).clamp(min=0) if isinstance(length, Tensor) else max(length - whole, 0)
-        return (whole if self.is_compileable else min(self._length(), whole)) + query_length, first
-
-    def get_max_length(self) -> int:
-        return min(self.sliding_window, self.capacity or self.sliding_window)
-
-    def reset(self) -> None:
-        super().reset()
-        self.recorded_from = None
-
-    def crop(self, tokens_to_remove: int) -> None:
-        self.write_back()  # it shows fewer tokens afterwards
-        super().crop(tokens_to_remove)
-        self.recorded_from = None
-
-
-def size_rings(layers: list[Any], window: int, new_tokens: int) -> None:
-    """Rings of one window share a mask, which counts their slots. So they get one size, before the mask is made."""
-    rings = [layer for layer in layers if isinstance(layer, RingLayer) and layer.sliding_window == window]
-    slots = max(ring.slots_for(new_tokens) for ring in rings)
-    for ring in rings:
-        ring.resize(slots)

@@ -8,10 +8,11 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from .._compat.hf import attention_of, names_used_by, supports_sdpa, uses_attention_interface
-from ._direct_sdpa import reroute, sdpa_class_of
+from .._compat.hf import attention_of, has_interface_in_source, names_used_by, supports_sdpa, uses_attention_interface
+from ._direct_sdpa import reroute, restore, sdpa_class_of
 
 NAME = "fm_attn"
+LAYERS_DIFFER = "the cache's layers differ in length, as after an interrupted forward: call reset() on the cache"
 
 # A model that declines SDPA may have more in its eager attention than it passes on. These have not, or only a softcap
 # or sinks. `python tests/architectures.py` checks each.
@@ -44,13 +45,31 @@ def _named(model: Any) -> str:
     return f"{type(model).__name__} (model type {model.config.model_type!r})"
 
 
-def require_supported(model: Any) -> None:
-    """It looks at the layers, since a model may hold parts of any kind, and a class may have no source file."""
+def _is_right_when_fused(model: Any) -> bool:
+    return supports_sdpa(model) or model.config.model_type in RIGHT_WITHOUT_SDPA
+
+
+def require_supported_class(model: Any) -> None:
+    """For a model that never calls `post_init`, so that its layers cannot be seen while it loads."""
+    if not (has_interface_in_source(model) and _is_right_when_fused(model)):
+        raise ValueError(
+            f"{_named(model)} cannot be checked for {NAME} while it loads: end its __init__ with self.post_init(), or "
+            "load it with its default attn_implementation and call hf.enable(model)"
+        )
+
+
+def require_supported(model: Any, every_part: bool = True) -> None:
+    """It looks at the layers, since a model may hold parts of any kind, and a class may have no source file.
+
+    Without `every_part`, it passes over the parts whose config names another attention.
+    """
     is_reached, left_out = False, set()
     for layer, part in _layers(model, model):
+        if not every_part and attention_of(part.config) != NAME:
+            continue
         if uses_attention_interface(type(layer)):
             is_reached = True
-            if not supports_sdpa(part) and part.config.model_type not in RIGHT_WITHOUT_SDPA:
+            if not _is_right_when_fused(part):
                 raise ValueError(
                     f"{_named(part)} does not declare that a fused attention gives its results, so it cannot use "
                     f'{NAME}: use attn_implementation="eager" for it'
@@ -73,5 +92,7 @@ def require_supported(model: Any) -> None:
 
 def reroute_direct_sdpa(model: Any) -> None:
     for layer, part in _layers(model, model):
-        if sdpa_class_of(layer) and attention_of(part.config) == NAME:
+        if attention_of(part.config) != NAME:
+            restore(layer, attention_of(part.config))
+        elif sdpa_class_of(layer):
             reroute(layer, part.config, NAME)
