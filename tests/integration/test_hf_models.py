@@ -14,7 +14,7 @@ from sweep import configs, models, verdicts
 
 from torch_fm_attn import hf
 
-QUICK = "modernbert bart clip dinov2 wav2vec2 qwen2_5_vl mllama t5gemma2"
+QUICK = "modernbert bart clip dinov2 wav2vec2 qwen2_5_vl mllama t5gemma2 bridgetower informer"
 POPULAR = """
     bert roberta t5 whisper vit siglip siglip2 sam sam2 detr llava llava_next qwen2_vl qwen3_vl gemma3 gemma4 paligemma
     idefics idefics3 smolvlm mistral3 llama4 internvl qwen2_audio voxtral t5gemma deepseek_v32

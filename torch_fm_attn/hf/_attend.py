@@ -19,6 +19,9 @@ from ._quantized import Quantized
 from ._stand_in import Mask
 from ._support import LAYERS_DIFFER, NAME
 
+# These say `is_causal` and get no mask, though their model is bidirectional.
+_NEVER_CAUSAL_WITH_NO_MASK = ("BridgeTowerSelfAttention",)
+
 
 def _name_of(module: nn.Module) -> str:
     return type(module).__name__
@@ -52,7 +55,8 @@ def _mask_options(
         )
     if mask is None:
         is_causal = getattr(module, "is_causal", False) if causal is None else causal
-        return top_left_causal(q.shape[2], k.shape[2]) if is_causal and q.shape[2] > 1 else {}
+        is_causal = is_causal and q.shape[2] > 1 and _name_of(module) not in _NEVER_CAUSAL_WITH_NO_MASK
+        return top_left_causal(q.shape[2], k.shape[2]) if is_causal else {}
     # Eager attention adds any tensor to the scores. One of ones and zeros for each token is meant for flash attention.
     if not isinstance(mask, Tensor) or not (mask.dim() == 4 or (mask.dim() < 4 and mask.is_floating_point())):
         raise ValueError(

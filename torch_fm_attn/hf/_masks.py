@@ -114,8 +114,8 @@ def describe_mask(
     device: torch.device | str = "cpu",
     config: Any,
     **others: Any,
-) -> Mask:
-    """It never gives None, which would leave the choice to a layer's `is_causal`. Some encoders set that wrongly."""
+) -> Mask | None:
+    """One that hides nothing is a Mask too. None would leave the choice to `is_causal`, which some layers mislabel."""
     if isinstance(attention_mask, Mask):
         return attention_mask  # generate() builds the mask, and the model feeds it back in
     is_ring = isinstance(kv_offset, RingSlots)
@@ -135,7 +135,8 @@ def describe_mask(
     if pattern == {} or (pattern and not isinstance(tokens, Tensor) and tokens == kv_offset + kv_length):
         if attention_mask is not None:
             return Mask(*kind, pattern | {"mask": _key_mask(attention_mask, kv_length, kv_offset)})
-        return Mask(*kind, pattern)
+        # Informer's own attention shortens the sequence from layer to layer, so that only None fits them all.
+        return None if config.model_type == "informer" and not pattern else Mask(*kind, pattern)
 
     # In a graph, the number of packed sequences would depend on the data.
     if attention_mask is None and not torch.compiler.is_compiling() and (packed := packing_in(mask_function)):
