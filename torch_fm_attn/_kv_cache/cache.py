@@ -141,9 +141,9 @@ class KVCache(CacheState):
 
     def view(self) -> KVView:
         """The cache's own buffers and length, to be read. Head sizes are padded with zeros to a multiple of 8."""
-        buffers = self._buffer_table()
-        keys, values, *exponents = (buffers[name] for name in rows.NAMES)
-        return KVView(keys, values, buffers["length"], None, bool(self.sliding_window), *exponents)
+        buffers, is_ring = self._buffer_table(), bool(self.sliding_window)
+        exponents = buffers["key_exponents"], buffers["value_exponents"]
+        return KVView(buffers["keys"], buffers["values"], buffers["length"], None, is_ring, *exponents)
 
     def recent(self, n: int | None = None, k: Tensor | None = None, v: Tensor | None = None) -> KVView:
         """A dense copy of the last n tokens, oldest first. Any k and v follow them, as the cache would store them.

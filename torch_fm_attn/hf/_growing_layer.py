@@ -11,11 +11,14 @@ from .._compat.pytorch import count_tensors_sharing, is_jit_traced
 from .._dispatch.arguments import autocast_dtype
 from .._extension.limits import MAX_HEAD_SIZE
 from .._kv_cache.cache import KVCache
+from .._kv_cache.rows import grown_capacity
 
 
-def _starts(rows: Tensor, buffer: Tensor) -> bool:
+def _starts(rows: Tensor, buffer: Tensor, tokens: int, columns: int) -> bool:
     """Whether `rows` is a view of the first tokens of every batch row and head."""
-    return (rows.data_ptr(), rows.stride(), rows.shape[:2]) == (buffer.data_ptr(), buffer.stride(), buffer.shape[:2])
+    batch, heads, _, _ = buffer.shape
+    is_in_place = rows.data_ptr() == buffer.data_ptr() and rows.stride() == buffer.stride()
+    return is_in_place and rows.shape == (batch, heads, tokens, columns)
 
 
 def _at_once(change: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,12 +56,13 @@ class GrowingLayer(DynamicLayer):
     batch_repeat_interleave = _at_once(DynamicLayer.batch_repeat_interleave)
 
     def update(self, key_states: Tensor, value_states: Tensor, *ignored: Any, **options: Any) -> tuple[Tensor, Tensor]:
-        if not self._can_store(key_states, value_states):
+        tokens, (batch, kv_heads, new_tokens, _) = self.get_seq_length(), key_states.shape
+        if not self._can_store(key_states, value_states, tokens):
             self.store = None
             return self._concatenate(key_states, value_states)
-        store = self._store_to_append_to() or self._new_store(key_states, value_states)
+        store = self._store_to_append_to(tokens) or self._new_store(key_states, value_states, tokens)
         store.append(key_states, value_states)
-        view, shape = store.view(), (*key_states.shape[:2], store.num_tokens)
+        view, shape = store.view(), (batch, kv_heads, tokens + new_tokens)
         keys = view.k.as_strided((*shape, store.head_dim), view.k.stride())
         values = view.v.as_strided((*shape, store.value_dim), view.v.stride())
         new = {"keys": keys, "values": values, "store": store, "dtype": keys.dtype, "device": keys.device}
@@ -72,23 +76,22 @@ class GrowingLayer(DynamicLayer):
         self._offload()
         self.store = None
 
-    def _can_store(self, k: Tensor, v: Tensor) -> bool:
+    def _can_store(self, k: Tensor, v: Tensor, tokens: int) -> bool:
         # A write in place would cut off the gradients of stored rows, and spoil those saved for a query's backward.
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or is_jit_traced():
             return False
         if max(k.shape[3], v.shape[3]) > MAX_HEAD_SIZE:
             return False
-        held = (self.keys, self.values) if self.get_seq_length() else ()
-        return all(rows.dtype == k.dtype for rows in (v, *held)) or autocast_dtype(k) is not None  # stock promotes
+        is_one_dtype = k.dtype == v.dtype and (not tokens or k.dtype == self.keys.dtype == self.values.dtype)
+        return is_one_dtype or autocast_dtype(k) is not None  # stock promotes
 
-    def _store_to_append_to(self) -> KVCache | None:
-        store, tokens = self.store, self.get_seq_length()
-        if store is None or not tokens:
+    def _store_to_append_to(self, tokens: int) -> KVCache | None:
+        if (store := self.store) is None or not tokens:
             return None
-        view, sizes = store.view(), ((tokens, store.head_dim), (tokens, store.value_dim))
-        if not (_starts(self.keys, view.k) and _starts(self.values, view.v)):
-            return None
-        if (self.keys.shape[2:], self.values.shape[2:]) != sizes:
+        view = store.view()
+        if not (
+            _starts(self.keys, view.k, tokens, store.head_dim) and _starts(self.values, view.v, tokens, store.value_dim)
+        ):
             return None
         if cropped := store.num_tokens - tokens:
             # Their slots are about to be written, and any third tensor on a buffer may still show them to someone.
@@ -97,13 +100,13 @@ class GrowingLayer(DynamicLayer):
             store.rollback(cropped)
         return store
 
-    def _new_store(self, k: Tensor, v: Tensor) -> KVCache:
-        has_tokens = self.get_seq_length() > 0
-        keys, values = (self.keys, self.values) if has_tokens else (k, v)
-        dtype = keys.dtype if has_tokens else autocast_dtype(k) or k.dtype
-        batch, kv_heads, _, head_dim = keys.shape
-        store = KVCache(batch, kv_heads, head_dim, value_dim=values.shape[3], dtype=dtype, device=keys.device)
-        if has_tokens:
+    def _new_store(self, k: Tensor, v: Tensor, tokens: int) -> KVCache:
+        keys, values = (self.keys, self.values) if tokens else (k, v)
+        dtype = keys.dtype if tokens else autocast_dtype(k) or k.dtype
+        (batch, kv_heads, _, head_dim), slots = keys.shape, grown_capacity(tokens + k.shape[2])
+        store = KVCache(batch, kv_heads, head_dim, slots, value_dim=values.shape[3], dtype=dtype, device=keys.device)
+        store.capacity = None  # it grows from there
+        if tokens:
             store.append(keys, values)
         return store
 

@@ -29,6 +29,7 @@ _HARMLESS = (
     *(vars(GenerationConfig()).keys() - {"output_attentions"}),
 )
 _IS_HARMLESS = re.compile("|".join(_HARMLESS))
+_USUAL = ("position_ids", "use_cache", "cache_position", "sliding_window")  # these skip the slow match
 
 
 def _is_off(given: object) -> bool:
@@ -40,7 +41,7 @@ def require_harmless(module: nn.Module, keywords: dict[str, Any], mask: object) 
     if is_collecting_attention_weights():
         keywords = {"output_attentions": True}
     for name, given in keywords.items():
-        if _is_off(given) or _IS_HARMLESS.fullmatch(name):
+        if name in _USUAL or _is_off(given) or _IS_HARMLESS.fullmatch(name):
             continue
         if name == "indices" and FOLDS_INDICES_INTO_MASK and isinstance(mask, Tensor):
             continue  # the keys that sparse attention chose
