@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import torch_fm_attn as fa
+from torch_fm_attn._extension.first_use import unchecked
 from torch_fm_attn._extension.tuning import tuned
 from torch_fm_attn._functional.explain import Launch, parse_plan
 
@@ -16,6 +17,7 @@ from .results import Figure, Row
 _internal = torch.ops.fm_attn_internal
 
 
+@unchecked()  # a trial would be counted too
 def _count(heads: tuple[int, int, int], tokens: int, keys: int, **options: Any) -> tuple[int, int, Launch]:
     """The rows of K that threadgroups fetch, their barriers, and the attending launch."""
     import simulator  # type: ignore[import-not-found]
