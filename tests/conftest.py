@@ -23,8 +23,11 @@ for _device in _profile.DEVICES:
 os.environ.setdefault("FM_ATTN_CHECK_KERNELS", "0")
 first_use.follow_environment()
 
-# "cuda-apple" is Apple's profile and lowering on an NVIDIA GPU.
-GPUS = [pytest.param(name, marks=getattr(pytest.mark, name.split("-")[0])) for name in ("mps", "cuda", "cuda-apple")]
+# After the hyphen is a profile. "cuda" has the GPU's own, which on Hopper takes wgmma here even for small calls.
+GPUS = [
+    pytest.param(name, marks=getattr(pytest.mark, name.split("-")[0]))
+    for name in ("mps", "cuda", "cuda-nvidia", "cuda-apple")
+]
 
 
 def _use(target):
@@ -33,7 +36,10 @@ def _use(target):
         pytest.skip("no Apple GPU; tests/simulate provides a simulated one")
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no NVIDIA GPU")
-    with tuned(profile):
+    is_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    if profile == "nvidia" and not is_hopper:
+        pytest.skip("it is this GPU's own profile, which the case `cuda` has")
+    with tuned(profile, **{"min_rows": 0, "min_keys": 0} if is_hopper and not profile else {}):
         # The first prefill probes the GPU, which would show in tests that count allocations and waits.
         rows = torch.zeros(1, 1, 9, 64, dtype=torch.float16).to(device)
         attention(rows, rows, rows)

@@ -286,7 +286,7 @@ def run_worker(options, worker):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["mps", "cuda", "cpu"], required=True)
-    parser.add_argument("--profile", choices=["apple", "nvidia"])
+    parser.add_argument("--profile", choices=["apple", "nvidia", "hopper"])
     parser.add_argument("--gradients", action="store_true", help="draw calls with a backward, and some with dropout")
     parser.add_argument("--small", action="store_true", help="keep to small shapes, for the simulator")
     parser.add_argument("--first", type=int, default=0, help="the first seed")

@@ -49,6 +49,8 @@ inline std::pair<int, int> nvrtc_version() {
   return version;
 }
 
+constexpr int kHopper = 90;  // no other architecture, earlier or later, has wgmma
+
 // NVRTC's name for what to compile to. A GPU that it does not know gets PTX, which the driver compiles. That is for the
 // newest x.0 below the GPU, since a minor version may be a side branch, as 10.1 was.
 inline std::string target_for(int architecture) {
@@ -64,12 +66,26 @@ inline std::string target_for(int architecture) {
   return c10::str("compute_", older);
 }
 
+// Inline assembly takes no arrays, so each width of wgmma needs its operands spelled out. See wgmma.h.
+inline std::string wgmma_widths() {
+  std::string widths, names, sums;
+  for (int block = 0; block < 32; ++block) {
+    const int next = 4 * (block + 1);
+    names += c10::str(block ? "," : "", "%", next - 4, ",%", next - 3, ",%", next - 2, ",%", next - 1);
+    sums += c10::str(", FM_SUMS(", block, ")");
+    widths += c10::str(" WIDTH(", kBlock * (block + 1), ", \"", names, "\", ",
+                       c10::Join(", ", std::array{next, next + 1, next + 2, next + 3, next + 4}), sums, ")");
+  }
+  return "#define FM_FOR_EACH_WIDTH(WIDTH)" + widths + "\n";
+}
+
 // Everything that decides the compiled code.
 struct Job {
   std::string target;
   std::string source;
-  std::vector<const char*> header_names = {"metal_stdlib", "nvidia_lowering"};
-  std::vector<const char*> headers = {embedded_source("device_stdlib.h"), embedded_source("device_lowering.h")};
+  std::vector<const char*> header_names = {"metal_stdlib", "nvidia_lowering", "nvidia_stream"};
+  std::vector<const char*> headers = {embedded_source("device_stdlib.h"), embedded_source("device_lowering.h"),
+                                      embedded_source("device_hopper_stream.h")};
   std::vector<std::string> options;
 
   Job(const Variant& variant, int architecture)
@@ -80,6 +96,13 @@ struct Job {
                 "--diag-suppress=1097",     // Metal's attributes are unknown here
                 "--diag-suppress=128,177",  // each variant leaves some code and constants unused
                 "--ptxas-options=--verbose"} {
+    if (variant.library.lowering == Lowering::hopper) {
+      TORCH_CHECK_VALUE(architecture == kHopper, "fm_attn: the hopper profile needs compute capability 9.0");
+      options.front() += "a";
+      source += wgmma_widths();
+      headers[1] = embedded_source("device_hopper_lowering.h");
+      if (variant.library.kernel != Kernel::prefill) headers[2] = embedded_source("device_hopper_pair_stream.h");
+    }
     variant.constants.for_each(
         [&](auto name, int, int value) { source += c10::str("#define FM_VALUE_OF_", name, " ", value, "\n"); });
     source += source_of(variant.library) + embedded_source("device_entry.h");

@@ -54,6 +54,7 @@ struct Driver {
   int (*get_function)(Handle*, Handle) = library["cuKernelGetFunction"];
   int (*set_kernel_attribute)(int, int, Handle, int) = library["cuKernelSetAttribute"];
   int (*launch)(const LaunchConfig*, Handle, void**, void**) = library["cuLaunchKernelEx"];
+  int (*fill_words)(void*, unsigned, size_t, Handle) = library["cuMemsetD32Async"];
 
   // From PyTorch's stable C interface, which unlike its C++ one needs no CUDA header.
   int (*current_stream)(int32_t, Handle*) = SharedLibrary{"libtorch_cuda.so"}["aoti_torch_get_current_cuda_stream"];
@@ -137,7 +138,12 @@ void enqueue(Handle kernel, const Launch& launch, const Operands& operands, Hand
   }
   const Library& library = launch.variant.library;
   for_each_dispatch(launch, kLargestGrid, [&](Grid size, std::string_view params) {
-    void* arguments[] = {const_cast<char*>(params.data()), buffers.data()};
+    unsigned places[] = {unsigned(size.x), unsigned(size.y), unsigned(size.z)};
+    void* claimed =
+        launch.claims_at ? static_cast<char*>(operands[Operand::scratch].data_ptr()) + *launch.claims_at : nullptr;
+    if (claimed) check_driver(driver().fill_words(claimed, 0, 1, stream));
+    void* arguments[] = {const_cast<char*>(params.data()), buffers.data(), places, &claimed};
+    if (launch.threadgroups) size = {std::min(size.x * size.y * size.z, *launch.threadgroups), 1, 1};
     const LaunchConfig config = {.grid = {unsigned(size.x), unsigned(size.y), unsigned(size.z)},
                                  .threads = {unsigned(library.threads), 1, 1},
                                  .shared_bytes = unsigned(library.threadgroup_bytes),
@@ -151,7 +157,10 @@ void enqueue(Handle kernel, const Launch& launch, const Operands& operands, Hand
 class CudaGpu final : public Gpu {
  public:
   std::string name(at::Device device) override { return card_for(device).name(); }
-  Target target(at::Device device) override { return {nvidia_profile(), card_for(device).cores()}; }
+  Target target(at::Device device) override {
+    const Card& card = card_for(device);
+    return {card.architecture() == kHopper ? hopper_profile() : nvidia_profile(), card.cores()};
+  }
   std::string compiler_version() override { return c10::str(nvrtc_version().first, ".", nvrtc_version().second); }
 
   void run(const Plan& plan, const Operands& operands, at::Device device) override {

@@ -1,44 +1,15 @@
-// The tile verbs on NVIDIA's tensor cores. kernels/mma/lowering_apple.h has the same verbs on simdgroup_matrix.
+// The tile verbs on mma.sync, which every supported NVIDIA GPU has. See kernels/mma/lowering.h.
 #pragma once
 
-static_assert(kRowBlocks % 2 == 0 && kKeyBlocks % 2 == 0, "an mma takes 16 rows, and an ldmatrix 16 keys");
+#include "cuda/tensor_cores.h"
 
-FM_FUNC int block_row_of(uint lane) { return lane / 4; }
-FM_FUNC int block_column_of(uint lane) { return lane % 4 * 2; }
+template <int Width>
+using StagedRows = PaddedRows<Width>;
 
-FM_CONST int kRowLaneBitLow = 1;
-FM_CONST int kRowLaneBitHigh = 2;
+FM_CONST bool kFusesExponents = false;
 
-FM_FUNC uint shared_address(const void* pointer) { return uint(__cvta_generic_to_shared(pointer)); }
-
-// An asynchronous copy, which takes no registers. With a source size of 0 it reads nothing and writes zeros. A miss
-// fetches the whole cache line, which neighbouring lanes want too.
-struct Transfer {
-  FM_CONST bool kWritesAtStart = true;
-
-  FM_FUNC void start(Chunk* destination, ChunkSource source) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(destination)),
-                 "l"(source.address), "r"(source.present ? kChunkBytes : 0));
-  }
-  FM_FUNC void finish(Chunk*) const {}
-
-  static FM_FUNC void prefetch(ChunkSource source) {
-    if (source.present) asm volatile("prefetch.global.L2 [%0];" ::"l"(source.address));
-  }
-};
-
-FM_FUNC void await_transfers() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-// Tensor cores take the weights in the values' dtype. Dividing by the sum of the unrounded ones would bias the output,
-// so 16-bit kernels also multiply them by a block of ones, and keep that sum as the output's last column block.
-FM_CONST bool kRoundsWeights = sizeof(Element) == 2;
-FM_CONST bool kHalfWeights = is_same_v<Element, half>;
-
-using OutputTile = Tile<kValueBlocks + kRoundsWeights>;
-
-FM_FUNC float applied_weight(const OutputTile& output, int row, float sum) {
-  return kRoundsWeights ? output.at[row][kValueBlocks][0] : sum;
-}
+template <int Columns>
+FM_FUNC void await_product(Tile<Columns>&) {}
 
 // Four matrices of 8 rows by one chunk. They make up square (down, across) of the staged rows, counted in 16 rows and
 // two chunks, and lanes 8i to 8i + 7 say where in it the rows of matrix i are. The lane's part of the address is kept
@@ -99,43 +70,23 @@ FM_FUNC void mma(float2& upper, float2& lower, uint4 left, uint right0, uint rig
 template <int Width>
 FM_FUNC ScoreTile multiply_transposed(StagedRows<Width> queries, StagedRows<Width> keys, uint lane) {
   ScoreTile products;
+  products.clear();
   FM_EACH (inner, StagedRows<Width>::kChunks / 2) {
-    uint4 query[kRowBlocks / 2];
-    FM_EACH (row, kRowBlocks / 2) {
+    uint4 query[kLaneRows / 2];
+    FM_EACH (row, kLaneRows / 2) {
       query[row] = load_matrices<false>(queries, row, inner, lane % 16, lane / 16);
     }
     FM_EACH (pair, kKeyBlocks / 2) {
       const uint4 key = load_matrices<false>(keys, pair, inner, lane / 16 * 8 + lane % 8, lane / 8 % 2);
-      FM_EACH (row, kRowBlocks / 2) {
+      FM_EACH (row, kLaneRows / 2) {
         FM_EACH (nth, 2) {
-          mma(products.at[2 * row][2 * pair + nth], products.at[2 * row + 1][2 * pair + nth], query[row], key[2 * nth],
-              key[2 * nth + 1]);
+          mma(products.runs[2 * row][2 * pair + nth], products.runs[2 * row + 1][2 * pair + nth], query[row],
+              key[2 * nth], key[2 * nth + 1]);
         }
       }
     }
   }
   return products;
-}
-
-FM_FUNC uint round_pair(float2 pair) {
-  uint word;
-  if constexpr (is_same_v<Element, half>) {
-    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(pair[0]), "f"(pair[1]));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(pair[0]), "f"(pair[1]));
-  }
-  return word;
-}
-
-// The left operand for 16 rows and the keys of one mma. In float32 the lane's two columns stand in for tf32's columns
-// c and c + 4, which only reorders the sum as long as the values follow suit.
-FM_FUNC uint4 weights_operand(const ScoreTile& weights, int row, int inner) {
-  uint4 words;
-  FM_EACH (nth, 4) {
-    words[nth] = kRoundsWeights ? round_pair(weights.at[2 * row + nth % 2][2 * inner + nth / 2])
-                                : as_type<uint>(weights.at[2 * row + nth % 2][inner][nth / 2]);
-  }
-  return words;
 }
 
 // The right operands for the keys of one mma and two blocks of columns.
@@ -151,22 +102,27 @@ FM_FUNC uint4 values_operands(StagedRows<Width> values, int inner, int pair, uin
 }
 
 // Columns come in pairs of blocks, so an odd block is the weights' sum.
-template <int Blocks, int Width>
-FM_FUNC void accumulate(Tile<Blocks>& output, const Weights& weights, StagedRows<Width> values, uint lane) {
-  FM_EACH (row, kRowBlocks) rescale(output, row, weights.of_past[row]);
+template <int Columns, int Width>
+FM_FUNC void accumulate(Tile<Columns>& output, const Weights& weights, StagedRows<Width> values, uint lane) {
+  constexpr int kBlocks = Columns / kBlock;
+  FM_EACH (row, kLaneRows) output.rescale(row, weights.of_past[row]);
   FM_EACH (inner, kTileKeys / (2 * kChunkElements)) {
-    uint4 weight[kRowBlocks / 2];
-    FM_EACH (row, kRowBlocks / 2) weight[row] = weights_operand(weights.of_keys, row, inner);
+    uint4 weight[kLaneRows / 2];
+    FM_EACH (row, kLaneRows / 2) weight[row] = weights_operand(weights.of_keys, row, inner);
     const auto add_to_column = [&](int column, uint right0, uint right1) {
-      FM_EACH (row, kRowBlocks / 2) {
-        mma(output.at[2 * row][column], output.at[2 * row + 1][column], weight[row], right0, right1);
+      FM_EACH (row, kLaneRows / 2) {
+        mma(output.runs[2 * row][column], output.runs[2 * row + 1][column], weight[row], right0, right1);
       }
     };
-    FM_EACH (pair, Blocks / 2) {
+    FM_EACH (pair, kBlocks / 2) {
       const uint4 value = values_operands(values, inner, pair, lane);
       FM_EACH (nth, 2) add_to_column(2 * pair + nth, value[2 * nth], value[2 * nth + 1]);
     }
-    const uint ones = is_same_v<Element, half> ? 0x3c003c00u : 0x3f803f80u;
-    if (Blocks % 2) add_to_column(Blocks - 1, ones, ones);
+    if (kBlocks % 2) add_to_column(kBlocks - 1, kTwoOnes, kTwoOnes);
   }
+}
+
+template <int Columns, typename AnyTile>
+FM_FUNC void store_row(OutputRow destination, bool is_present, const AnyTile& tile, int row, int first_column) {
+  if (is_present) store_runs<Columns>(destination, tile, row, first_column);
 }

@@ -13,8 +13,8 @@
 #define FM_UNROLL _Pragma("unroll")
 #define FM_FUNCTION_CONSTANT(name, index) constexpr int name = FM_VALUE_OF_##name;
 // Dynamic shared memory, because static is limited to 48 KiB.
-#define FM_THREADGROUP_STORAGE(Type, name)                  \
-  extern __shared__ __align__(16) char threadgroup_bytes[]; \
+#define FM_THREADGROUP_STORAGE(Type, name)                    \
+  extern __shared__ __align__(1024) char threadgroup_bytes[]; \
   Type& name = *reinterpret_cast<Type*>(threadgroup_bytes)
 
 #define INFINITY __int_as_float(0x7f800000)

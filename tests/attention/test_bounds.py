@@ -8,6 +8,7 @@ import itertools
 import pytest
 import torch
 from support import DTYPES, assert_accurate, make_inputs, on_device
+from support.gradients import check_gradients
 from support.paging import paged
 
 import torch_fm_attn as fa
@@ -61,9 +62,9 @@ def test_hostile_sequence_starts_in_the_backward(gpu, splits):
 
 def test_both_sides_of_the_first_split(gpu):
     """Scratch memory appears there, and the sanitizers see any access outside it."""
-    q, k, v = make_inputs((32, 2, 128), 1, 600, dtype=torch.bfloat16, peaked=True)
+    q, k, v = make_inputs((32, 2, 128), 1, 1100, dtype=torch.bfloat16, peaked=True)
     inputs = [tensor.to(gpu) for tensor in (q, k, v)]
-    threshold = next(keys for keys in range(600) if fa.explain(*inputs, kv_len=keys).splits > 1)
+    threshold = next(keys for keys in range(1100) if fa.explain(*inputs, kv_len=keys).splits > 1)
     for keys in (threshold - 1, threshold, threshold + 1):
         out = fa.attention(inputs[0], *(rows[:, :, :keys].contiguous().to(gpu) for rows in (k, v)))
         assert_accurate(out, q, k, v, kv_len=keys)
@@ -98,6 +99,20 @@ def test_both_sides_of_a_short_cache(gpu, heads, keys, one_page):
     *rows, table = paged(k, v, [keys] * 2, keys) if one_page else (k, v, None)
     given = on_device({"kv_len": keys, "block_table": table[:, :1] if one_page else None}, gpu)
     assert_accurate(fa.attention(*(tensor.to(gpu) for tensor in (q, *rows)), **given), q, k, v)
+
+
+@pytest.mark.parametrize(("dim", "causal"), [(64, True), (128, False)])
+def test_several_large_tiles_on_each_core(cuda, dim, causal):
+    """On Hopper a threadgroup then takes one after another, by claiming them or in rotation."""
+    with tuned(cores=2):
+        check_gradients(cuda, *make_inputs((3, 1, dim), 200, 330, dtype=torch.bfloat16), causal=causal)
+
+
+def test_values_that_are_a_view_of_the_keys(cuda):
+    q, k, _ = make_inputs((16, 1, 576), 1, 200, dtype=torch.bfloat16, peaked=True)
+    keys = k.to(cuda)
+    with tuned(cores=2):
+        assert_accurate(fa.attention(q.to(cuda), keys, keys[..., :512]), q, k, k[..., :512])
 
 
 def test_tiles_that_prefetch(gpu):

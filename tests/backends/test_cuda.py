@@ -39,7 +39,7 @@ def meta(*shape, dtype):
 
 
 def spilled_bytes(report):
-    assert "warning" not in report
+    assert "warning" not in report and "serialized" not in report
     return int(re.search(r"(\d+) bytes spill stores", report)[1])
 
 
@@ -53,6 +53,9 @@ def spilled_bytes(report):
         ("nvidia", 89, torch.float32, (64, 8, 64), 4096, 1),
         ("nvidia", 90, torch.float16, (64, 8, 64), 1, 16),
         long_case("nvidia", 90, torch.float16, (32, 8, 128), 1, 16),
+        ("hopper", 90, torch.bfloat16, (32, 8, 128), 4096, 1),
+        long_case("hopper", 90, torch.float16, (64, 8, 64), 4096, 1),
+        long_case("hopper", 90, torch.float16, (16, 2, 256), 4096, 1),
         long_case("apple", 90, torch.float16, (16, 2, 256), 1, 1),
         ("apple", 90, torch.bfloat16, (64, 8, 64), 4096, 1),
     ],
@@ -71,13 +74,18 @@ SPILLS_UNDER_13_2 = pytest.mark.xfail(torch.version.cuda == "13.2", reason="NVRT
 
 @pytest.mark.parametrize(
     ("profile", "dtype", "dim"),
-    [pytest.param("nvidia", torch.float16, 64, marks=SPILLS_UNDER_13_2), long_case("apple", torch.bfloat16, 128)],
+    [
+        pytest.param("nvidia", torch.float16, 64, marks=SPILLS_UNDER_13_2),
+        ("hopper", torch.bfloat16, 128),
+        long_case("apple", torch.bfloat16, 128),
+    ],
 )
 def test_backward_variants_compile_without_spills(compile_for_cuda, profile, dtype, dim):
     q, k = meta(1, 32, 4096, dim, dtype=dtype), meta(1, 8, 4096, dim, dtype=dtype)
     with tuned(profile, cores=132):
         launches = parse_plan(torch.ops.fm_attn_internal.explain_backward(q, k, k, True)).launches
-    assert {spilled_bytes(compile_for_cuda(launch.variant, 90)) for launch in launches} == {0}
+    allowed = 8 if profile == "hopper" else 0  # its loaders have 40 registers, and spill one address for each tile
+    assert max(spilled_bytes(compile_for_cuda(launch.variant, 90)) for launch in launches) <= allowed
 
 
 @pytest.mark.parametrize("dim", [64, 5])
@@ -245,7 +253,7 @@ def test_ptx_runs(tmp_path):
     run_alone(f"""
 import pathlib, torch, torch_fm_attn as fa
 internal, folder = torch.ops.fm_attn_internal, pathlib.Path({str(tmp_path)!r})
-q, k, v = torch.randn(3, 1, 2, 100, 64, dtype=torch.float16, device="cuda")
+q, k, v = torch.randn(3, 1, 2, 60, 64, dtype=torch.float16, device="cuda")  # too few for wgmma, which has no PTX
 major, minor = torch.cuda.get_device_capability()
 (launch,) = fa.explain(q, k, v).launches
 for name, architecture in ("ptx", 10 * major + 5), ("own", 10 * major + minor):

@@ -26,11 +26,11 @@ from simulator import planting
 
 pytestmark = pytest.mark.mps
 
-ROWS_4_TO_7 = "if (block_row_of(lane) >= 4) {0}.at[0][0][0] += 0.5f;"
+ROWS_4_TO_7 = "if (block_row_of(lane) >= 4) {0}.runs[0][0][0] += 0.5f;"
 
 # A statement of each kernel, and what goes wrong after it. None is a fault that the simulator itself would report.
 MISCOMPILES = {
-    "prefill": ("scores = score(queries, keys, work, lane);", ROWS_4_TO_7.format("scores")),
+    "prefill": ("apply_rules(scores, work, first, place);", ROWS_4_TO_7.format("scores")),
     "decode": ("multiply_add(output, weights, values);", "rescale(output, lane == 5 ? 1.25f : 1.0f);"),
     "reduce": ("state.sum += weight * sums[nth];", "if (nth == 7) state.sum += weight;"),
     "kv_append": ("if (to.slot < 0) return;", "if (token == 5 && lane == 31) return;"),

@@ -1,4 +1,4 @@
-"""Plans, made for meta tensors, so that both profiles are checked with no GPU."""
+"""Plans, made for meta tensors, so that every profile is checked with no GPU."""
 
 import itertools
 
@@ -21,23 +21,27 @@ def plan(heads, tokens, keys, dtype=torch.float16, batch=1, value_dim=None, expl
     return explain(*(torch.empty(batch, *shape, dtype=dtype, device="meta") for shape in shapes), **options)
 
 
-@pytest.mark.parametrize(("profile", "threadgroup_bytes"), [("apple", 32 * 1024), ("nvidia", 99 * 1024)])
+@pytest.mark.parametrize(
+    ("profile", "threadgroup_bytes"), [("apple", 32 * 1024), ("nvidia", 99 * 1024), ("hopper", 227 * 1024)]
+)
 def test_every_plan_is_within_the_gpus_limits(profile, threadgroup_bytes):
     sizes = [1, 33, 64, 65, 128, 129, 256, 257, 512, 513, 576]
     with tuned(profile, cores=10):
         for dtype, dim, value_dim, rows in itertools.product(DTYPES, sizes, sizes, [1, 2, 4, 8, 9, 17, 33, 65, 300]):
             for launch in plan((rows, 1, dim), 1, 5000, dtype, value_dim=value_dim).launches:
-                assert launch.threads <= 256
+                assert launch.threads <= (512 if launch.lowering == "wgmma" else 256)
                 assert launch.threadgroup_bytes <= threadgroup_bytes
 
 
-@pytest.mark.parametrize(("profile", "threadgroup_bytes"), [("apple", 32 * 1024), ("nvidia", 99 * 1024)])
+@pytest.mark.parametrize(
+    ("profile", "threadgroup_bytes"), [("apple", 32 * 1024), ("nvidia", 99 * 1024), ("hopper", 227 * 1024)]
+)
 def test_every_backward_is_within_the_gpus_limits(profile, threadgroup_bytes):
     sizes = [1, 33, 64, 65, 128, 129, 200, 256]
     with tuned(profile, cores=10):
         for dtype, dim, value_dim in itertools.product(DTYPES, sizes, sizes):
             for launch in plan((4, 1, dim), 99, 500, dtype, value_dim=value_dim, explain=explain_backward).launches:
-                assert launch.threads <= 256
+                assert launch.threads <= (512 if launch.lowering == "wgmma" else 256)
                 assert launch.threadgroup_bytes <= threadgroup_bytes
 
 
@@ -123,7 +127,7 @@ def test_splits_follow_a_known_length_and_otherwise_the_capacity():
         assert plan((16, 2, 256), 1, 4096, kv_len=torch.empty(1, dtype=torch.int32, device="meta")).splits == 16
 
 
-@pytest.mark.parametrize("profile", ["apple", "nvidia"])
+@pytest.mark.parametrize("profile", ["apple", "nvidia", "hopper"])
 @pytest.mark.parametrize("heads", [(16, 2, 256), (32, 8, 128)])
 def test_all_lengths_share_a_few_variants(profile, heads):
     with tuned(profile, cores=40):
@@ -148,12 +152,12 @@ def test_a_window_bounds_the_splits():
         assert plan((16, 2, 256), 1, 4096, causal=True, window_size=(31, 0)).splits == 2
 
 
-@pytest.mark.parametrize("profile", ["apple", "nvidia"])
+@pytest.mark.parametrize("profile", ["apple", "nvidia", "hopper"])
 @pytest.mark.parametrize("tokens", [2, 3, 8, 9, 16, 33, 64])
 def test_a_few_tokens_on_a_long_cache_fill_the_gpu(profile, tokens):
     with tuned(profile, cores=132):
         x, y, z = plan((32, 8, 128), tokens, 32768, causal=True).launches[0].grid
-    assert x * y * z >= 132
+    assert x * y * z >= (128 if profile == "hopper" else 132)  # there a core holds one, and 136 would take two waves
 
 
 def test_a_plan_prints():

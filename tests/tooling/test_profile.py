@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import ROOT, check_attention, make_inputs
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import torch_fm_attn as fa
 from torch_fm_attn._extension import profile as _profile
@@ -22,6 +23,15 @@ FORMAT_1 = """{
  "rules": [{"kernel": "prefill", "element_bytes": 2, "head_size": 64, "rows": 2147483647, "only_quantised": false,
             "heads_from": 0, "heads_below": 2147483647, "simdgroup_rows": 16, "simdgroups": 1, "keys": 16, "buffers": 2,
             "registers": 128, "min_split_keys": 128, "threadgroups_per_core": 3.2}],
+ "stock_wins": [{"dtype": "float16", "head_size": 64, "trains": false, "from_tokens": 20}]
+}"""
+FORMAT_2 = """{
+ "format": 2, "hardware": "%s", "decode_rows": [4, 16, 4],
+ "rules": [{"kernel": "prefill", "element_bytes": 2, "head_size": 64, "rows": 2147483647, "only_quantised": false,
+            "heads_from": 0, "heads_below": 2147483647, "most_keys": 2048, "uses_wgmma": true, "min_rows": 65,
+            "min_keys": 65, "value_size": 64, "min_head_size": 0, "max_rows_per_core": 128, "simdgroup_rows": 16,
+            "simdgroups": 8, "keys": 32, "buffers": 2, "registers": 168, "min_split_keys": 256,
+            "threadgroups_per_core": 1}],
  "stock_wins": [{"dtype": "float16", "head_size": 64, "trains": false, "from_tokens": 20}]
 }"""
 
@@ -80,7 +90,8 @@ def test_the_defaults_survive_saving_and_loading(own_gpu):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"format": 1', '"format": 2', "its format is 2"),
+        ('"format": 1', '"format": 3', "its format is 3"),
+        ('"keys": 16', '"keys": 16, "uses_wgmma": true', "out of range in simdgroups"),
         ('"format": 1,', "", "it has no 'format'"),
         ("20}]\n}", "", "Expecting value"),
         ('"keys": 16', '"keys": 12', "out of range in keys"),
@@ -266,11 +277,51 @@ def test_long_float32_training_stays_here_on_nvidia():
 
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no NVIDIA GPU")
-def test_nvidias_profile_leaves_long_plain_prefill_to_stock():
+def test_long_plain_prefill_goes_to_stock_on_nvidia_unless_it_has_wgmma(monkeypatch):
     q = torch.randn(1, 2, 512, 64, dtype=torch.float16, device="cuda")
+    monkeypatch.setattr(_fallback, "_has_wgmma", lambda device: True)
+    assert not _fallback.why_slower(q, q, q, None, 0.0)
+    monkeypatch.setattr(_fallback, "_has_wgmma", lambda device: False)
     assert _fallback.why_slower(q, q, q, None, 0.0)
     assert not _fallback.why_slower(q[:, :, :1], q, q, None, 0.0)
     assert not _fallback.why_slower(q, q, q, q[..., :1] > 0, 0.0)
     expected = F.scaled_dot_product_attention(q, q, q)
     with fa.activate():
         assert torch.equal(F.scaled_dot_product_attention(q, q, q), expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "causal", "trains", "to_stock"),
+    [
+        (torch.float16, 64, False, False, False),
+        (torch.bfloat16, 128, True, True, False),
+        (torch.bfloat16, 128, False, True, True),
+        (torch.bfloat16, 64, True, True, True),
+        (torch.float16, 128, True, True, True),
+    ],
+)
+def test_hopper_leaves_only_some_training_to_stock(monkeypatch, dtype, dim, causal, trains, to_stock):
+    monkeypatch.setattr(_fallback, "_has_wgmma", lambda device: True)
+    with FakeTensorMode():
+        q = torch.empty(1, 2, 512, dim, dtype=dtype, device="cuda", requires_grad=trains)
+    assert bool(_fallback.why_slower(q, q, q, None, 0.0, causal)) == to_stock
+
+
+def test_a_format_2_file_loads_without_starting_the_gpu():
+    profile = _profile.parse((FORMAT_2 % "NVIDIA H200, 132 cores").encode())
+    _profile.use("cuda", profile)
+    assert profile.knows_wgmma
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="no Hopper")
+def test_only_a_file_that_was_measured_with_wgmma_decides_its_calls():
+    q = torch.empty(1, 1, 300, 64, dtype=torch.float16, device="cuda")
+    load("cuda", FORMAT_1 % _profile.identity("cuda"))
+    long, short = (fa.explain(q, keys, keys).launches[0] for keys in (q, q[:, :, :40]))
+    assert (long.lowering, short.lowering, short.tile_keys) == ("wgmma", "mma.sync", 16)
+    assert not _fallback.why_slower(q, q, q, None, 0.0)
+    load("cuda", FORMAT_2 % _profile.identity("cuda"))
+    long = fa.explain(q, q, q).launches[0]
+    assert (long.lowering, long.tile_rows, long.tile_keys) == ("wgmma", 128, 32)
+    assert _fallback.why_slower(q, q, q, None, 0.0)

@@ -137,7 +137,7 @@ def test_the_command_finds_where_stock_wins_and_saves_that(monkeypatch, capsys):
     assert "bfloat16, head size 64: from 128 tokens on" in printed
     assert "[####" in progress
     saved = json.loads(_profile.path_for("cpu").read_text())
-    assert saved["format"] == 1
+    assert saved["format"] == 2
     assert [win["from_tokens"] for win in saved["stock_wins"]] == [None, None, 128, 128, None, None]
 
 

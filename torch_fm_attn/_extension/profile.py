@@ -20,7 +20,7 @@ import torch
 from .build import cache_directory
 from .limits import DTYPES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DEVICES = ("mps", "cuda", "cpu")
 DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in DTYPES}
 
@@ -48,6 +48,10 @@ class Profile:
     rules: tuple[Rule, ...] = ()
     stock_wins: tuple[StockWin, ...] = ()
 
+    @functools.cached_property
+    def knows_wgmma(self) -> bool:
+        return any(rule.get("uses_wgmma") for rule in self.rules)
+
 
 _in_use: dict[str, Profile] = {}
 
@@ -68,7 +72,7 @@ def path_for(device: str) -> Path:
 def built_in(device: str) -> Profile:
     if device == "cpu":
         return Profile(identity(device))
-    fields = json.loads(_internal.built_in_profile(torch.device(device)))
+    fields = json.loads(_internal.built_in_profile(torch.empty(0, device=device).device))
     return Profile(identity(device), tuple(fields["decode_rows"]), tuple(fields["rules"]))
 
 
@@ -141,8 +145,8 @@ def parse(content: bytes) -> Profile:
     fields = json.loads(content)
     if not isinstance(fields, dict):
         raise ValueError("it holds no JSON object")
-    if (version := fields["format"]) != FORMAT_VERSION:
-        raise ValueError(f"its format is {version!r}, and this release reads format {FORMAT_VERSION}")
+    if (version := fields["format"]) not in (1, FORMAT_VERSION):
+        raise ValueError(f"its format is {version!r}, and this release reads formats 1 and {FORMAT_VERSION}")
     rules, stock_wins = tuple(map(dict, fields["rules"])), tuple(map(_stock_win, fields["stock_wins"]))
     return Profile(str(fields["hardware"]), tuple(map(operator.index, fields["decode_rows"])), rules, stock_wins)
 

@@ -10,9 +10,9 @@ _stack: list[tuple[str, dict[str, float]]] = [("", {})]
 
 @contextmanager
 def tuned(profile: str | None = None, **settings: float | None) -> Iterator[None]:
-    """Plans with `profile` ("apple" or "nvidia") and `settings`, on top of those of any enclosing block.
+    """Plans with `profile` ("apple", "nvidia" or "hopper") and `settings`, on top of those of any enclosing block.
 
-    The settings are `cores`, `splits`, `decode_rows`, `products_per_core` and the fields of `Tiling` in
+    The settings are `cores`, `splits`, `decode_rows`, `products_per_core` and the fields of `TilingRule` in
     mps_ops/host/plan/profile.h. Apple's profile also runs on an NVIDIA GPU. With a profile and `cores`, `explain`
     takes meta tensors.
     """

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .._dispatch.arguments import autocast_dtype, flag, require_tensors
+from .._dispatch.arguments import autocast_dtype, flag, needs_gradient, require_tensors
 from .._dispatch.call import op_arguments
 from .._dispatch.kv_view import KVView
 from .._dispatch.options import Options, refuse_unknown
@@ -26,13 +26,15 @@ class Launch:
     command_buffers: int
     variant: tuple[int, ...] = field(repr=False)  # opaque: equal for launches that share compiled code
     rule: int = field(default=-1, repr=False, compare=False)  # which of its kernel's rules in the profile it follows
+    lowering: str = ""  # the matrix instructions that it uses, if any
 
     def __str__(self) -> str:
         tile = f"tile {self.tile_rows} rows x {self.tile_keys} keys, " if self.tile_rows else ""
         grid = " x ".join(map(str, self.grid))
         memory = f"{self.threadgroup_bytes} bytes of threadgroup memory"
         cut = f", in {self.command_buffers} command buffers" if self.command_buffers > 1 else ""
-        return f"{self.kernel}: {tile}grid {grid}, {self.threads} threads, {memory}{cut}"
+        instructions = f", on {self.lowering}" if self.lowering else ""
+        return f"{self.kernel}: {tile}grid {grid}, {self.threads} threads, {memory}{cut}{instructions}"
 
 
 @dataclass(frozen=True)
@@ -69,15 +71,16 @@ def _as_autocast_would_give(tensor: Tensor) -> Tensor:
     return tensor if dtype in (None, tensor.dtype) else torch.empty_like(tensor, dtype=dtype)
 
 
-def plan_of(q: Tensor, kv: KVView, options: Options, backward: bool = False) -> Plan:
-    op = torch.ops.fm_attn_internal.explain_backward if backward else torch.ops.fm_attn_internal.explain
+def plan_of(q: Tensor, kv: KVView, options: Options, backward: bool = False, statistics: bool = False) -> Plan:
+    internal = torch.ops.fm_attn_internal
+    op = internal.explain_backward if backward else internal.explain_with_statistics if statistics else internal.explain
     return parse_plan(op(q, kv.k, kv.v, **op_arguments(q, kv, options)))
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Any) -> Plan:
     """Says how `attention` would carry out this call, without running it. It raises what `attention` would."""
     require_tensors(q=q, k=k, v=v)
-    flag("return_lse", return_lse)  # it changes no launch
+    statistics = flag("return_lse", return_lse) or needs_gradient(q, k, v)
     kv_len, block_table = options.pop("kv_len", None), options.pop("block_table", None)
     refuse_unknown(options)
     if block_table is None:
@@ -85,4 +88,4 @@ def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **opti
     elif autocast_dtype(q) is not None:
         q = torch.empty_like(q, dtype=k.dtype)
     options["dropout_seed"] = torch.empty((), dtype=torch.int64, device=q.device)  # so that none is drawn
-    return plan_of(q, KVView(k, v, kv_len, block_table), cast(Options, options))
+    return plan_of(q, KVView(k, v, kv_len, block_table), cast(Options, options), statistics=statistics)

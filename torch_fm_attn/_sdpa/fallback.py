@@ -30,6 +30,11 @@ _STOCK_WINS_ON_NVIDIA = (
     StockWin("float32", 128, True, None),
     StockWin("float32", 256, True, 128),
 )
+# With wgmma we lose only training, and even that not where it is causal, in bfloat16 and above a head size of 64.
+_STOCK_WINS_ON_HOPPER = tuple(win for win in _STOCK_WINS_ON_NVIDIA if win.trains)
+_CAUSAL_STOCK_WINS_ON_HOPPER = tuple(
+    win for win in _STOCK_WINS_ON_HOPPER if win.dtype == "float16" or win.head_size == 64
+)
 
 
 def why_stock_is_wanted(q: Tensor) -> str | None:
@@ -83,7 +88,11 @@ def why_slower(
     tokens, dim = q.shape[-2:]
     kind = DTYPE_NAMES.get(q.dtype), needs_gradient(q, k, v)
     profile = in_use(q.device)
-    wins = profile.stock_wins if profile else _STOCK_WINS_ON_NVIDIA if q.is_cuda else ()
+    if q.is_cuda and q.dtype != torch.float32 and _has_wgmma(q.device):
+        defaults = _CAUSAL_STOCK_WINS_ON_HOPPER if is_causal else _STOCK_WINS_ON_HOPPER
+        wins = profile.stock_wins if profile and profile.knows_wgmma else defaults
+    else:
+        wins = profile.stock_wins if profile else _STOCK_WINS_ON_NVIDIA if q.is_cuda else ()
     alike = [win for win in wins if (win.dtype, win.trains) == kind and dim <= win.head_size]
     if not alike:
         return "stock runs 16-bit prefill on this GPU's matrix units" if on_matrix_units else None
@@ -112,6 +121,11 @@ def _stock_takes_to_matrix_units(q: Tensor, k: Tensor, v: Tensor, mask: Tensor |
         return not (value_dim > 128 and max(dim, value_dim) <= 192)
     takes_mask = mask is None or mask.dtype in (torch.bool, q.dtype)
     return takes_mask and dim == value_dim and dim in _STOCK_MATRIX_HEAD_SIZES
+
+
+@functools.cache
+def _has_wgmma(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) == (9, 0)
 
 
 @functools.cache

@@ -123,6 +123,8 @@ _compiled: set[tuple[int, ...]] = set()
 def _neighbours(rule: Rule, device: str) -> Iterator[Rule]:
     """A tile's size decides how many threadgroups fit a core, so each is tried with several split targets."""
     tiles = [rule, *(rule | {name: size} for name in _TILE_FIELDS for size in _beside(rule[name]))]
+    if rule["uses_wgmma"]:  # a warpgroup more or less, with all the registers that fit
+        tiles += [rule | {"simdgroups": rule["simdgroups"] + more, "registers": 255} for more in (-4, 4)]
     if device == "cuda":
         tiles += [rule | {"registers": limit} for limit in _REGISTER_LIMITS]
     for tile in tiles:

@@ -39,9 +39,9 @@ def with_backward(attend: Attend) -> Attend:
     return step
 
 
-def plain_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+def plain_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, causal: bool = True) -> Tensor:
     """Stock's causal attention, for one query or as many as there are keys, or else its attention under a mask."""
-    causal = mask is None and q.shape[2] == k.shape[2]
+    causal = causal and mask is None and q.shape[2] == k.shape[2]
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=k.shape[1] != q.shape[1])
 
 

@@ -22,7 +22,8 @@ std::string launch_json(const Launch& launch) {
                   ", ", launch.grid.z, R"(], "threads": )", library.threads, R"(, "threadgroup_bytes": )",
                   library.threadgroup_bytes, R"(, "tile_rows": )", library.rows, R"(, "tile_keys": )",
                   keys_per_step(library), R"(, "command_buffers": )", launch.command_buffers(), R"(, "rule": )",
-                  launch.rule, R"(, "variant": [)", c10::Join(", ", words_of(launch.variant)), "]}");
+                  launch.rule, R"(, "lowering": ")", name_of(library.lowering), R"(", "variant": [)",
+                  c10::Join(", ", words_of(launch.variant)), "]}");
 }
 
 std::string plan_json(const Plan& plan, const std::string& profile, const std::vector<const char*>& copies) {
@@ -54,9 +55,11 @@ AttentionResults results_to_plan_for(const AttentionCall& call) {
   return {empty_rows(q, call.kv.v.data.size(3)), per_row, per_row};
 }
 
+template <bool WithStatistics>
 Results explain(Arguments& arguments) {
   const AttentionCall call = read_attention(arguments);
-  const AttentionResults results = results_to_plan_for(call);
+  AttentionResults results = results_to_plan_for(call);
+  if (!WithStatistics) results = {results.out};
   const bool has_work = results.out.numel() > 0;
   std::vector<const char*> copies;
   for (const auto& [name, rows] : {std::pair{"q", &call.q}, {"k", &call.kv.k.data}, {"v", &call.kv.v.data}}) {
@@ -98,7 +101,8 @@ std::string explain_append(const at::Tensor& k_new, const at::Tensor& v_new, con
 TORCH_LIBRARY_FRAGMENT(fm_attn_internal, library) {
   const std::string arguments = "(" + attention_schema() + ")";
   library.def(("check_attention" + arguments + " -> ()").c_str(), kernel_of<check_attention>());
-  library.def(("explain" + arguments + " -> str").c_str(), kernel_of<explain>());
+  library.def(("explain" + arguments + " -> str").c_str(), kernel_of<explain<false>>());
+  library.def(("explain_with_statistics" + arguments + " -> str").c_str(), kernel_of<explain<true>>());
   library.def(("explain_backward" + arguments + " -> str").c_str(), kernel_of<explain_backward>());
   library.def("limits() -> Dict(str, int)", &limits);
   library.def("empty_rows(Tensor like, SymInt columns) -> Tensor", &empty_rows);

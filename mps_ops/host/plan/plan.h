@@ -51,6 +51,9 @@ struct Launch {
   Bindings bindings;                                  // the kernel's arguments after its parameter struct, in order
   std::optional<Grid> command_buffer = std::nullopt;  // for long work: each dispatch of this size ends a command buffer
   int rule = -1;                                      // which of its kernel's rules in the profile it follows, if any
+  // For persistent threadgroups: how many share the grid, and where in scratch they count the places that they claim.
+  std::optional<int64_t> threadgroups = std::nullopt;
+  std::optional<int64_t> claims_at = std::nullopt;
 
   int64_t command_buffers() const {
     const Grid dispatch = command_buffer.value_or(grid);

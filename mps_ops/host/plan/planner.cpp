@@ -15,6 +15,8 @@ constexpr int kMinLabeledKeys = 256;
 constexpr double kKeysThatASplitCosts = 20;
 constexpr int kMaxEvenedSplits = 8, kMinEvenedKeys = 256;
 
+constexpr int64_t kMaxPlaces = 1 << 30;  // persistent threadgroups count them in 32 bits
+
 // How the work falls into threadgroups, before their steps are split. In backward_dkv, keys and query rows swap roles.
 struct Tiles {
   int across;    // key/value heads and column splits
@@ -89,6 +91,26 @@ int choose_splits(const AttentionProblem& problem, const ChosenKernel& kernel, T
                   even_split_length(tiles.keys, wanted, whole_steps ? keys_per_step(kernel.library) : kSplitAlignment));
 }
 
+// Only on wgmma is that worth a variant: it makes a prefill 5% faster.
+bool can_skip_sums(const Library& library, const AttentionProblem& problem) {
+  const bool needs_sums =
+      library.partial || problem.params.writes_stats || problem.constants.has_dropout || problem.constants.sink_storage;
+  return library.kernel == Kernel::prefill && library.lowering == Lowering::hopper && !needs_sums;
+}
+
+// Threadgroups claim unequal tiles one by one. They take equal ones in rotation, which saves zeroing a count: 2 us.
+void make_persistent(Plan& plan, Launch& launch, const AttentionProblem& problem, const Target& target) {
+  const AttentionParams& params = problem.params;
+  const int64_t places = launch.grid.x * launch.grid.y * launch.grid.z;
+  TORCH_CHECK_VALUE(places <= kMaxPlaces, "fm_attn: the call has ", places, " tiles, but the limit is ", kMaxPlaces);
+  const bool sees_all = params.window.left >= params.key_limit && params.window.right >= params.tokens - 1;
+  const bool are_equal = sees_all && !problem.constants.mask_storage && !problem.constants.is_packed &&
+                         params.kv_len.stride == 0 && params.kv_start.stride == 0;
+  // A trial is small, but each threadgroup should still take several tiles.
+  launch.threadgroups = target.on_trial.empty() ? resident_threadgroups(launch.variant.library, target) : 2;
+  if (!are_equal && places > *launch.threadgroups) launch.claims_at = reserve_scratch(plan, sizeof(uint32_t));
+}
+
 // The launch of a kernel that walks steps. One that labels its mask goes into the plan first.
 Launch main_launch(Plan& plan, ChosenKernel kernel, const AttentionProblem& problem, const Target& target) {
   const Variant* on_trial = find(target.on_trial, kernel.library.kernel);
@@ -97,6 +119,7 @@ Launch main_launch(Plan& plan, ChosenKernel kernel, const AttentionProblem& prob
   plan.splits = on_trial ? 1 + on_trial->library.partial : choose_splits(problem, kernel, tiles, target);
   kernel.library.formats = problem.formats;
   kernel.library.partial = problem.returns_splits || plan.splits > 1;
+  if (!on_trial) kernel.library.skips_sums = can_skip_sums(kernel.library, problem);
 
   AttentionParams params = problem.params;
   params.row_tiles = tiles.rows;
@@ -106,6 +129,7 @@ Launch main_launch(Plan& plan, ChosenKernel kernel, const AttentionProblem& prob
                 params,
                 bindings_of(kernel.library.kernel)};
   launch.rule = kernel.rule;
+  if (loading_simdgroups(kernel.library)) make_persistent(plan, launch, problem, target);
   const double products = products_of(kernel.library, ceil_div(std::max(tiles.keys, 1), plan.splits));
   launch.command_buffer =
       command_buffer_for(launch.grid, products + kProductsPerEntry * params.packing.sequences, target);
@@ -120,7 +144,7 @@ Launch main_launch(Plan& plan, ChosenKernel kernel, const AttentionProblem& prob
 }  // namespace
 
 Plan plan_attention(const AttentionProblem& problem, const Target& target, Plan plan) {
-  Launch attend = main_launch(plan, choose_kernel(problem, target.profile), problem, target);
+  Launch attend = main_launch(plan, choose_kernel(problem, target), problem, target);
   const bool merges = plan.splits > 1 && !problem.returns_splits;
   const std::optional<Launch> merge =
       merges ? std::optional(merge_through_scratch(plan, attend, problem, target)) : std::nullopt;
@@ -141,7 +165,7 @@ Plan plan_backward_rows(const AttentionProblem& problem) {
 
 Plan plan_gradient(Kernel kernel, const AttentionProblem& problem, const Target& target) {
   Plan plan;
-  Launch launch = main_launch(plan, choose_tiling(kernel, problem, target.profile), problem, target);
+  Launch launch = main_launch(plan, choose_tiling(kernel, problem, target), problem, target);
   auto& params = std::get<AttentionParams>(launch.params);
   if (plan.splits > 1 && kernel == Kernel::backward_dq) {
     params.out = split_strides(params.heads, params.tokens, plan.splits, problem.constants.key_dim);

@@ -13,6 +13,7 @@ struct AttentionProblem {
   int live_keys;  // a bound on the keys between a sequence's start and end
   Constants constants;
   Formats formats;
+  bool values_in_keys;                          // v is a view of k's first columns
   std::optional<Kernel> kernel = std::nullopt;  // decode or prefill, where the profile is not to choose
   int wanted_splits;                            // 0 leaves it to the planner
   bool returns_splits;     // the caller has set `splits` and `split_length`, and wants each split's state

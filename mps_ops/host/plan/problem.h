@@ -105,6 +105,13 @@ inline at::Tensor readable_copy(const at::Tensor& rows) {
   return at::zeros({rows.size(0), rows.size(1), rows.size(2), padded}, rows.options()).narrow(3, 0, dim).copy_(rows);
 }
 
+// Whether v is a view of k's first columns, as in latent attention.
+inline bool has_values_in_keys(const KVView& kv) {
+  const at::Tensor &k = kv.k.data, &v = kv.v.data;
+  return v.is_alias_of(k) && v.storage_offset() == k.storage_offset() && v.strides() == k.strides() &&
+         v.size(3) <= k.size(3);
+}
+
 inline AttentionProblem problem_of(const AttentionCall& call, const AttentionResults& results) {
   const Scoring& scoring = call.scoring;
   const KVView& kv = call.kv;
@@ -130,6 +137,7 @@ inline AttentionProblem problem_of(const AttentionCall& call, const AttentionRes
                         .page_size = page_size_of(kv),
                         .commits_length = call.committed_length.defined()},
           .formats = kv.formats(),
+          .values_in_keys = has_values_in_keys(kv),
           .wanted_splits = call.wanted_splits,
           .returns_splits = call.fixed_splits.has_value(),
           .params = {.q = in_chunks(call.q),

@@ -117,4 +117,64 @@ const Profile& nvidia_profile() {
   return profile;
 }
 
+// NVIDIA's profile, behind rules for wgmma that come from sweeps on an H100 and an H200. Calls with up to 16 rows or 64
+// keys would leave most of a wgmma idle. They stay on mma.sync, unless the heads are very wide.
+const Profile& hopper_profile() {
+  static const Profile profile = [] {
+    Profile made = nvidia_profile();
+    made.name = "hopper";
+    made.threadgroup_bytes = 227 * 1024;
+    const auto put_first = [&](Kernel kernel, std::vector<TilingRule> rules) {
+      made.rules[kernel].insert(made.rules[kernel].begin(), rules.begin(), rules.end());
+    };
+    const auto rule = [](Span head_sizes, Span rows, Tiling tiling, int value_size = kAny) {
+      return TilingRule{.element_bytes = 2,
+                        .head_size = head_sizes.end,
+                        .rows = rows.end,
+                        .tiling = tiling,
+                        .uses_wgmma = true,
+                        .min_rows = rows.begin,
+                        .min_keys = 65,
+                        .value_size = value_size,
+                        .min_head_size = head_sizes.begin};
+    };
+    const auto up_to = [](int keys, int rows_per_core, TilingRule bounded) {
+      bounded.max_keys = keys;
+      bounded.max_rows_per_core = rows_per_core;
+      return bounded;
+    };
+    // clang-format off
+    // min and max head size, and rows     SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys; then value size
+    put_first(Kernel::prefill, {
+        // Large tiles would leave cores idle, and there are too few keys to split.
+        up_to(2048, 128, rule({0,  64}, {65, kAny}, {16, 4, 128, 2, 128, 1, 512})),
+        up_to(2048, 128, rule({0, 128}, {65, kAny}, {16, 4,  64, 2, 128, 1, 512})),
+        // Starting and storing a tile take longer than its products, so more run side by side.
+        up_to(128, kAny, rule({0,  64}, {65, kAny}, {16, 4,  64, 2,  80, 3, 512})),
+        rule({  0,  64}, {193,  256},       {16,  8, 128, 2, 168, 1, 256}),
+        rule({  0,  64}, {129, kAny},       {16, 12, 128, 2, 128, 1, 256}),
+        rule({  0, 128}, { 17,   64},       {16,  4,  64, 2, 128, 2, 128}),
+        rule({  0, 128}, { 65, kAny},       {16,  8, 128, 2, 168, 1, 256}),
+        rule({  0, 192}, { 65, kAny},       {16,  8, 128, 2, 168, 1, 256}, 128),
+        rule({  0, 256}, { 17,   64},       {16,  4,  64, 2, 255, 1, 128}),
+        rule({  0, 256}, { 65, kAny},       {16,  8,  64, 2, 168, 1, 256}),
+        rule({257, 512}, { 65, kAny},       {16,  8,  32, 2, 168, 1, 128}),
+        rule({257, 576}, {  0, kAny},       {16,  4,  32, 2, 255, 1, 128}),
+    });
+    put_first(Kernel::backward_dq, {
+        rule({  0,  64}, {129, kAny},       {16, 12,  64, 4, 128, 1, 512}),
+        rule({  0, 128}, { 65, kAny},       {16,  8, 128, 2, 168, 1, 512}),
+        rule({  0, 256}, { 65, kAny},       {16,  8,  32, 2, 168, 1, 512}),
+    });
+    put_first(Kernel::backward_dkv, {
+        rule({  0,  64}, { 65, kAny},       {16, 12,  64, 4, 128, 3, 1024}),
+        rule({  0, 128}, { 65, kAny},       {16,  8,  64, 4, 168, 3, 1024}),
+        rule({  0, 256}, { 65, kAny},       {16,  8,  32, 2, 168, 3, 1024}),
+    });
+    // clang-format on
+    return made;
+  }();
+  return profile;
+}
+
 }  // namespace fm

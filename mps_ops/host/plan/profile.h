@@ -33,6 +33,12 @@ struct TilingRule {
   bool only_quantized = false;
   Span heads = {0, kAny};  // key/value heads in the whole batch
   int max_keys = kAny;
+  bool uses_wgmma = false;  // in place of the profile's own lowering. Such a rule is never for a quantized cache.
+  int min_rows = 0;
+  int min_keys = 0;
+  int value_size = kAny;  // a bound on the values' head size alone
+  int min_head_size = 0;
+  int max_rows_per_core = kAny;  // of all the call's query rows
 };
 
 // Calls `visit(name, field)` for each field of a rule, under its name in a saved profile.
@@ -45,6 +51,12 @@ void for_each_field(Rule& rule, Visit visit) {
   visit("heads_from", rule.heads.begin);
   visit("heads_below", rule.heads.end);
   visit("most_keys", rule.max_keys);
+  visit("uses_wgmma", rule.uses_wgmma);
+  visit("min_rows", rule.min_rows);
+  visit("min_keys", rule.min_keys);
+  visit("value_size", rule.value_size);
+  visit("min_head_size", rule.min_head_size);
+  visit("max_rows_per_core", rule.max_rows_per_core);
   visit("simdgroup_rows", rule.tiling.simdgroup_rows);
   visit("simdgroups", rule.tiling.simdgroups);
   visit("keys", rule.tiling.keys);
@@ -82,5 +94,6 @@ struct Target {
 
 const Profile& apple_profile();
 const Profile& nvidia_profile();
+const Profile& hopper_profile();
 
 }  // namespace fm

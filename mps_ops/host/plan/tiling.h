@@ -27,6 +27,8 @@ constexpr int kStateBytes = 2 * kFloatBytes;  // a row's maximum and sum
 constexpr int kMaxDecodeRows = 8;             // per threadgroup; a larger query group is cut into chunks
 constexpr int kManyMergedRows = 256;
 constexpr int kSmallKernelRegisters = 128;
+constexpr int kThreadgroupRegisters = 64 * 1024;
+constexpr int kQueueBytes = 64, kProgressBytes = 96, kOnesBytes = 128;  // parts of Hopper's StagingAreas
 constexpr int kMaxOutputColumns = 256;    // of a prefill's output, which stays in registers
 constexpr int kMaxGradientColumns = 128;  // of each of backward_dkv's two outputs
 constexpr int kWidthStep = 16;            // the depth of NVIDIA's mma
@@ -44,11 +46,17 @@ inline int precision_of(const AttentionProblem& problem) {
 }
 
 // The number of the first rule that applies, or -1.
-inline int find_rule(const std::vector<TilingRule>& rules, const AttentionProblem& problem) {
+inline int find_rule(const std::vector<TilingRule>& rules, const AttentionProblem& problem, int cores) {
+  const int64_t call_rows = int64_t(problem.batch) * problem.params.heads * problem.params.tokens;
   const auto rule = std::find_if(rules.begin(), rules.end(), [&](const TilingRule& rule) {
-    return bytes_of(problem.element) <= rule.element_bytes && head_size(problem) <= rule.head_size &&
-           query_rows(problem) <= rule.rows && (problem.formats.is_quantized() || !rule.only_quantized) &&
-           rule.heads.holds(problem.batch * problem.kv_heads) && problem.live_keys <= rule.max_keys;
+    const bool takes_format = problem.formats.is_quantized() ? !rule.uses_wgmma : !rule.only_quantized;
+    const bool takes_heads = rule.min_head_size <= head_size(problem) && head_size(problem) <= rule.head_size &&
+                             problem.constants.value_dim <= rule.value_size &&
+                             rule.heads.holds(problem.batch * problem.kv_heads);
+    const bool takes_lengths = rule.min_rows <= query_rows(problem) && query_rows(problem) <= rule.rows &&
+                               rule.min_keys <= problem.live_keys && problem.live_keys <= rule.max_keys;
+    return bytes_of(problem.element) <= rule.element_bytes && takes_format && takes_heads && takes_lengths &&
+           call_rows <= int64_t(rule.max_rows_per_core) * cores;
   });
   return rule == rules.end() ? -1 : int(rule - rules.begin());
 }
@@ -79,28 +87,50 @@ inline Library decode_library(const AttentionProblem& problem, const Tiling& til
           .merge_rows = merged_rows};
 }
 
-inline int staged_bytes(const AttentionProblem& problem, int rows, int width) {
-  return rows * (width * bytes_of(problem.element) + kChunkBytes);
+// See StagedRows: wgmma's are whole blocks of 128 bytes, and the others have a chunk of padding.
+inline int staged_bytes(const Library& library, int rows, int width) {
+  const int bytes = width * bytes_of(library.element);
+  return rows * (library.lowering == Lowering::hopper ? round_up(bytes, 128) : bytes + kChunkBytes);
 }
 
 // What the kernels on matrix tiles have in common.
 inline Library tiled_library(Kernel kernel, const AttentionProblem& problem, const Tiling& tiling, Lowering lowering) {
-  return {.kernel = kernel,
-          .element = problem.element,
-          .lowering = lowering,
-          .threads = tiling.simdgroups * kSimdWidth,
-          .registers = tiling.registers,
-          .rows = tiling.simdgroups * tiling.simdgroup_rows,
-          .simdgroup_rows = tiling.simdgroup_rows,
-          .keys = tiling.keys,
-          .shared_buffer = tiling.buffers == 1,
-          .fetches_ahead = tiling.buffers == 4};
+  Library library{.kernel = kernel,
+                  .element = problem.element,
+                  .lowering = lowering,
+                  .threads = tiling.simdgroups * kSimdWidth,
+                  .registers = tiling.registers,
+                  .rows = tiling.simdgroups * tiling.simdgroup_rows,
+                  .simdgroup_rows = tiling.simdgroup_rows,
+                  .keys = tiling.keys,
+                  .shared_buffer = tiling.buffers == 1,
+                  .fetches_ahead = tiling.buffers == 4};
+  if (loading_simdgroups(library)) {
+    library.threads += loading_simdgroups(library) * kSimdWidth;
+    // Registers are handed over in eights, from all that the threadgroup starts with.
+    library.registers = std::min(library.registers, kThreadgroupRegisters / library.threads) / 8 * 8;
+  }
+  return library;
 }
 
-inline int staged_pair_bytes(const AttentionProblem& problem, const Library& library, int rows, bool shares_buffer) {
-  const int key_bytes = staged_bytes(problem, rows, library.key_width);
-  const int value_bytes = staged_bytes(problem, rows, library.value_width);
+inline int staged_pair_bytes(const Library& library, int rows, bool shares_buffer) {
+  const int key_bytes = staged_bytes(library, rows, library.key_width);
+  const int value_bytes = staged_bytes(library, rows, library.value_width);
   return shares_buffer ? std::max(key_bytes, value_bytes) : key_bytes + value_bytes;
+}
+
+// A prefill on wgmma, as cuda/device_hopper_stream.h lays it out.
+inline Library with_loaders(Library library, const AttentionProblem& problem) {
+  const int own_bytes =
+      staged_bytes(library, library.rows, library.key_width) + kOnesBytes + 2 * kQueueBytes + kProgressBytes;
+  const int key_bytes = staged_bytes(library, library.keys, library.key_width);
+  const bool splits_start_blocks = problem.constants.value_dim <= library.value_width || library.value_width % 64 == 0;
+  library.values_in_keys =
+      problem.values_in_keys && splits_start_blocks && own_bytes + 4 * key_bytes <= hopper_profile().threadgroup_bytes;
+  library.ones_in_values = !library.values_in_keys && head_size(problem) <= 128;
+  const int value_bytes = staged_bytes(library, library.keys, library.value_width + library.ones_in_values * kBlock);
+  library.threadgroup_bytes = own_bytes + (library.values_in_keys ? 4 * key_bytes : 2 * (key_bytes + value_bytes));
+  return library;
 }
 
 inline Library prefill_library(const AttentionProblem& problem, const Tiling& tiling, Lowering lowering) {
@@ -108,8 +138,9 @@ inline Library prefill_library(const AttentionProblem& problem, const Tiling& ti
   const int column_splits = ceil_div(problem.constants.value_dim, kMaxOutputColumns);
   library.key_width = round_up(problem.constants.key_dim, kWidthStep);
   library.value_width = round_up(ceil_div(problem.constants.value_dim, column_splits), kWidthStep);
-  library.threadgroup_bytes = staged_bytes(problem, library.rows, library.key_width) +
-                              staged_pair_bytes(problem, library, library.keys, library.shared_buffer);
+  if (loading_simdgroups(library)) return with_loaders(library, problem);
+  library.threadgroup_bytes = staged_bytes(library, library.rows, library.key_width) +
+                              staged_pair_bytes(library, library.keys, library.shared_buffer);
   return library;
 }
 
@@ -117,27 +148,37 @@ inline Library gradient_library(Kernel kernel, const AttentionProblem& problem, 
                                 Lowering lowering) {
   Library library = tiled_library(kernel, problem, tiling, lowering);
   library.column_splits = kernel == Kernel::backward_dkv ? ceil_div(head_size(problem), kMaxGradientColumns) : 1;
-  library.key_width = round_up(problem.constants.key_dim, library.column_splits * kWidthStep);
-  library.value_width = round_up(problem.constants.value_dim, library.column_splits * kWidthStep);
-  const int record_bytes = library.keys * 2 * kChunkBytes;
-  const int step_bytes = staged_pair_bytes(problem, library, library.keys, library.shared_buffer) + record_bytes;
-  library.threadgroup_bytes =
-      staged_pair_bytes(problem, library, library.rows, false) + (library.fetches_ahead ? 2 : 1) * step_bytes;
+  // In wgmma's staged rows, a column split must start a block.
+  const int split_step = library.column_splits > 1 && lowering == Lowering::hopper ? 64 : kWidthStep;
+  library.key_width = round_up(problem.constants.key_dim, library.column_splits * split_step);
+  library.value_width = round_up(problem.constants.value_dim, library.column_splits * split_step);
+  const int own_bytes = staged_pair_bytes(library, library.rows, false), record_bytes = library.keys * kChunkBytes;
+  const int pair_bytes = staged_pair_bytes(library, library.keys, library.shared_buffer);
+  const int turns = library.fetches_ahead ? 2 : 1;
+  library.threadgroup_bytes = own_bytes + turns * (pair_bytes + record_bytes);
+  if (loading_simdgroups(library)) {  // as cuda/device_hopper_pair_stream.h lays it out
+    const int records = kernel == Kernel::backward_dkv ? 2 * turns * record_bytes : kChunkBytes;
+    library.threadgroup_bytes = own_bytes + 2 * turns * pair_bytes + records + kQueueBytes + kProgressBytes;
+  }
   return library;
 }
 
-inline Library library_of(Kernel kernel, const AttentionProblem& problem, const Tiling& tiling, Lowering lowering) {
+inline Library library_of(Kernel kernel, const AttentionProblem& problem, const TilingRule& rule,
+                          const Profile& profile) {
+  const Tiling& tiling = rule.tiling;
+  const Lowering lowering = rule.uses_wgmma ? Lowering::hopper : profile.lowering;
   if (kernel == Kernel::decode) return decode_library(problem, tiling);
   if (kernel == Kernel::prefill) return prefill_library(problem, tiling, lowering);
   return gradient_library(kernel, problem, tiling, lowering);
 }
 
 // The kernel must have a rule for the problem.
-inline ChosenKernel choose_tiling(Kernel kernel, const AttentionProblem& problem, const Profile& profile) {
+inline ChosenKernel choose_tiling(Kernel kernel, const AttentionProblem& problem, const Target& target) {
+  const Profile& profile = target.profile;
   const std::vector<TilingRule>& rules = profile.rules.at(kernel);
-  const int rule = find_rule(rules, problem);
+  const int rule = find_rule(rules, problem, target.cores);
   TORCH_INTERNAL_ASSERT(rule >= 0, "the profile has no tiling for this call");
-  const Library library = library_of(kernel, problem, rules[rule].tiling, profile.lowering);
+  const Library library = library_of(kernel, problem, rules[rule], profile);
   TORCH_CHECK(library.threadgroup_bytes <= profile.threadgroup_bytes, "fm_attn: this tiling takes ",
               library.threadgroup_bytes, " bytes of threadgroup memory, and the ", profile.name, " profile allows ",
               profile.threadgroup_bytes);
@@ -145,13 +186,14 @@ inline ChosenKernel choose_tiling(Kernel kernel, const AttentionProblem& problem
 }
 
 // Decode or prefill. The library is not yet marked as partial.
-inline ChosenKernel choose_kernel(const AttentionProblem& problem, const Profile& profile) {
+inline ChosenKernel choose_kernel(const AttentionProblem& problem, const Target& target) {
+  const Profile& profile = target.profile;
   // Returned splits promise float32 throughout, and matrix tiles may round the weights.
   const bool has_many_rows =
       !problem.returns_splits && query_rows(problem) > profile.decode_rows[precision_of(problem)];
   const bool wants_tiles = problem.kernel ? problem.kernel == Kernel::prefill : has_many_rows;
-  const bool takes_tiles = wants_tiles && find_rule(profile.rules.at(Kernel::prefill), problem) >= 0;
-  return choose_tiling(takes_tiles ? Kernel::prefill : Kernel::decode, problem, profile);
+  const bool takes_tiles = wants_tiles && find_rule(profile.rules.at(Kernel::prefill), problem, target.cores) >= 0;
+  return choose_tiling(takes_tiles ? Kernel::prefill : Kernel::decode, problem, target);
 }
 
 // Raises ValueError unless the kernel can follow the rule for every call within its bounds.
@@ -167,14 +209,20 @@ inline void check_rule(Kernel kernel, const TilingRule& rule, const Profile& pro
   const int min_side = is_decode ? 1 : is_apple ? kBlock : kWidthStep;
   const bool is_prefill = kernel == Kernel::prefill;
   require((rule.element_bytes == 2 || rule.element_bytes == 4) && 0 < rule.head_size &&
-              rule.head_size <= kMaxHeadSize && rule.rows > 0,
+              rule.head_size <= kMaxHeadSize && rule.rows > 0 && rule.value_size > 0,
           "its bounds");
   require(is_power(tiling.simdgroup_rows, min_side, is_decode ? kMaxDecodeRows : 32), "simdgroup_rows");
   // Decode's rows must find SIMD-groups even where a lane group has only four lanes.
-  require(
-      is_power(tiling.simdgroups,
-               is_decode ? ceil_div(std::min(rule.rows, kMaxDecodeRows), std::min(tiling.simdgroup_rows, 4)) : 1, 8),
-      "simdgroups");
+  const int min_simdgroups = is_decode
+                                 ? ceil_div(std::min(rule.rows, kMaxDecodeRows), std::min(tiling.simdgroup_rows, 4))
+                             : rule.uses_wgmma ? 4
+                                               : 1;
+  require(is_power(tiling.simdgroups, min_simdgroups, 8) || (rule.uses_wgmma && tiling.simdgroups == 12), "simdgroups");
+  if (rule.uses_wgmma) {
+    require(profile.lowering == Lowering::nvidia && !is_decode && rule.element_bytes == 2, "uses_wgmma");
+    require(tiling.simdgroup_rows == 16 && tiling.keys >= 32 && tiling.buffers >= 2, "the tile for wgmma");
+    require(tiling.registers >= 80 && (!is_prefill || tiling.buffers == 2), "the loaders' registers or buffers");
+  }
   const int max_buffers = is_decode ? kMaxDecodeRows : is_prefill && is_apple ? 2 : 4;
   require(is_power(tiling.keys, min_side, is_decode ? 16 : 128), "keys");
   require(is_power(tiling.buffers, is_prefill && !is_apple ? 2 : 1, max_buffers), "buffers");
@@ -184,12 +232,13 @@ inline void check_rule(Kernel kernel, const TilingRule& rule, const Profile& pro
           "its split target");
 
   // Wider values are cut into column splits, which may be narrower than this.
-  const int value_dim = is_prefill ? std::min(rule.head_size, kMaxOutputColumns) : rule.head_size;
+  const int value_dim = std::min({rule.head_size, rule.value_size, is_prefill ? kMaxOutputColumns : kAny});
   const AttentionProblem widest{
       .element = rule.element_bytes == 2 ? Type::float16 : Type::float32,
       .constants = {.group_size = rule.rows, .key_dim = rule.head_size, .value_dim = value_dim}};
-  const Library library = library_of(kernel, widest, tiling, profile.lowering);
-  require(library.threadgroup_bytes <= profile.threadgroup_bytes, "its threadgroup memory");
+  const Library library = library_of(kernel, widest, rule, profile);
+  require(library.threadgroup_bytes <= (rule.uses_wgmma ? hopper_profile() : profile).threadgroup_bytes,
+          "its threadgroup memory");
 }
 
 // It stages nothing, so one library serves every head size.

@@ -31,8 +31,8 @@ enum class Kernel : int {
 // A chunk only carries bits, for kv_append.
 enum class Type : int { float32, float16, bfloat16, chunk };
 
-// How prefill's tile verbs are carried out.
-enum class Lowering : int { none, apple, nvidia };
+// The instructions behind the tile verbs: simdgroup_matrix, mma.sync or wgmma.
+enum class Lowering : int { none, apple, nvidia, hopper };
 
 // Whatever sizes storage. It reaches the source as macros, so each value is one compiled library.
 struct Library {
@@ -48,11 +48,14 @@ struct Library {
   int value_width = 0;
   int rows = 0;  // query rows of a threadgroup, or backward_dkv's keys
   int simdgroup_rows = 0;
-  int keys = 0;           // see Tiling
-  int merge_rows = 0;     // that a round of decode's final merge takes from each lane
-  int shared_buffer = 0;  // K and V are staged in turn, and not apart
-  int fetches_ahead = 0;  // by a step: the backward into threadgroup memory, and NVIDIA's prefill into the GPU's cache
-  int column_splits = 0;  // of backward_dkv's columns
+  int keys = 0;            // see Tiling
+  int merge_rows = 0;      // that a round of decode's final merge takes from each lane
+  int shared_buffer = 0;   // K and V are staged in turn, and not apart
+  int fetches_ahead = 0;   // by a step: the backward into threadgroup memory, and NVIDIA's prefill into the GPU's cache
+  int column_splits = 0;   // of backward_dkv's columns
+  int values_in_keys = 0;  // these two are described in cuda/device_hopper_stream.h
+  int ones_in_values = 0;
+  int skips_sums = 0;  // see kernels/forward/tile_softmax.h
 };
 
 struct Constants {
@@ -108,6 +111,11 @@ inline const char* name_of(Type type) {
   return names[int(type)];
 }
 
+inline const char* name_of(Lowering lowering) {
+  constexpr const char* names[] = {"", "simdgroup_matrix", "mma.sync", "wgmma"};
+  return names[int(lowering)];
+}
+
 inline int bytes_of(Type type) {
   constexpr int bytes[] = {4, 2, 2, kChunkBytes};
   return bytes[int(type)];
@@ -119,6 +127,9 @@ inline int keys_per_step(const Library& library) {
   const int lane_groups = library.threads / (library.key_width / lane_columns(library.key_width));
   return library.keys * lane_groups / (library.rows / library.simdgroup_rows);
 }
+
+// Those that have no rows, and only load for the others.
+inline int loading_simdgroups(const Library& library) { return library.lowering == Lowering::hopper ? 4 : 0; }
 
 // A line for error messages.
 inline std::string describe(const Variant& variant) {
@@ -164,6 +175,7 @@ inline std::string source_of(const Library& library) {
   define("COPIES_CHUNKS", int(library.element == Type::chunk));
   define("THREADS", library.threads);
   define("THREAD_BOUND", max_of(library.threads, kMinThreadBound));
+  define("LOADING_SIMDGROUPS", loading_simdgroups(library));
   define("THREADGROUP_BYTES", library.threadgroup_bytes);
   define("KEY_WIDTH", library.key_width);
   define("VALUE_WIDTH", library.value_width);
@@ -176,6 +188,9 @@ inline std::string source_of(const Library& library) {
   define("FETCHES_AHEAD", library.fetches_ahead);
   define("OWNS_KEYS", int(library.kernel == Kernel::backward_dkv));
   define("COLUMN_SPLITS", library.column_splits);
+  define("VALUES_IN_KEYS", library.values_in_keys);
+  define("ONES_IN_VALUES", library.ones_in_values);
+  define("SKIPS_SUMS", library.skips_sums);
   return source + embedded_source(c10::str(name_of(library.kernel), ".metal"));
 }
 

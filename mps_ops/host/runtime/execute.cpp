@@ -78,7 +78,7 @@ at::Tensor terms_of(const at::Tensor& gradient, int splits) {
 // Decode adds up q.k in another order than tiles do. Where scores are huge, that rounding would lose whole
 // probabilities, so its few rows are attended again.
 void redo_decode_on_tiles(BackwardCall& call, const Target& target) {
-  if (choose_kernel(problem_of(call.forward, call.results), target.profile).library.kernel != Kernel::decode) return;
+  if (choose_kernel(problem_of(call.forward, call.results), target).library.kernel != Kernel::decode) return;
   const at::Device device = call.grad_out.device();
   for (at::Tensor* result : {&call.results.out, &call.results.row_max, &call.results.row_log_sum}) {
     *result = at::empty_like(*result, at::MemoryFormat::Contiguous);

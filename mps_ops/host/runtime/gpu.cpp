@@ -49,14 +49,15 @@ Profile with_settings(Profile profile, const std::map<std::string, double>& sett
 
 void set_tuning(std::string profile, c10::Dict<std::string, double> settings) {
   Tuning next;
-  for (const Profile* known : {&apple_profile(), &nvidia_profile()}) {
+  for (const Profile* known : {&apple_profile(), &nvidia_profile(), &hopper_profile()}) {
     if (known->name == profile) next.profile = known;
   }
-  TORCH_CHECK_VALUE(next.profile || profile.empty(), "fm_attn: the profile is 'apple' or 'nvidia', not '", profile,
-                    "'");
+  TORCH_CHECK_VALUE(next.profile || profile.empty(), "fm_attn: the profile is 'apple', 'nvidia' or 'hopper', not '",
+                    profile, "'");
   for (const auto& setting : settings) {
     const auto [name, value] = std::pair(setting.key(), setting.value());
-    const bool in_range = name == "decode_rows" ? value >= 0 : name == "threadgroups_per_core" ? value > 0 : value >= 1;
+    const bool may_be_zero = name == "decode_rows" || name == "min_rows" || name == "min_keys";
+    const bool in_range = may_be_zero ? value >= 0 : name == "threadgroups_per_core" ? value > 0 : value >= 1;
     TORCH_CHECK_VALUE(in_range && (value <= 65536 || name == "products_per_core"), "fm_attn: ", value,
                       " is out of range for the setting '", name, "'");
     if (name == "cores") {

@@ -193,6 +193,7 @@ class Samples {
     }
     kv.k = stored(is_unused, heads, constants.key_dim, variant.library.formats.key, dtype);
     kv.v = stored(is_unused, heads, constants.value_dim, variant.library.formats.value, dtype);
+    if (variant.library.values_in_keys) kv.v.data = kv.k.data.narrow(3, 0, constants.value_dim);
     return kv;
   }
 

@@ -15,16 +15,17 @@ namespace {
 using Fields = c10::Dict<std::string, double>;
 
 struct SavedProfile {
-  std::shared_ptr<const Profile> profile;
+  std::array<int, 3> decode_rows;
+  std::map<Kernel, std::vector<TilingRule>> rules;
   std::string gpu;
   std::string file;
-  std::map<int, bool> fits_card = {};
+  std::map<int, std::shared_ptr<const Profile>> by_card = {};  // null for a card that it was not made for
 };
 
 std::mutex saved_mutex;
 std::map<c10::DeviceType, SavedProfile> saved_profiles;
 
-const Profile& built_in(c10::Device device) { return device.is_cuda() ? nvidia_profile() : apple_profile(); }
+const Profile& built_in(c10::Device device) { return gpu_for(device).target(device).profile; }
 
 std::string identity_of(c10::Device device) {
   return c10::str(gpu_for(device).name(device), ", ", gpu_for(device).target(device).cores, " cores");
@@ -47,7 +48,10 @@ std::string built_in_json(c10::Device device) {
 }
 
 TilingRule rule_from(const Fields& given) {
-  std::map<std::string, double> unread = {{"most_keys", kAny}};  // a file may leave it out
+  // A file may leave these out, and format 1 has only the first.
+  std::map<std::string, double> unread = {
+      {"most_keys", kAny},  {"uses_wgmma", 0},          {"min_rows", 0}, {"min_keys", 0}, {"value_size", kAny},
+      {"min_head_size", 0}, {"max_rows_per_core", kAny}};
   for (const auto& field : given) unread[field.key()] = field.value();
   TilingRule rule = {};
   for_each_field(rule, [&](const char* name, auto& field) {
@@ -62,24 +66,37 @@ TilingRule rule_from(const Fields& given) {
   return rule;
 }
 
-// The built-in rules stay behind the saved ones, so every call still finds one.
+// It does not start the GPU, so it checks the rules against what every GPU of that vendor can do.
 void use_profile(c10::Device device, std::string gpu, std::string file, std::vector<int64_t> decode_rows,
                  std::vector<std::string> kernels, std::vector<Fields> rules) {
-  Profile profile = built_in(device);
-  TORCH_CHECK_VALUE(decode_rows.size() == profile.decode_rows.size(), "decode_rows has ", decode_rows.size(),
-                    " entries, but it must have ", profile.decode_rows.size());
+  const Profile& common = device.is_cuda() ? nvidia_profile() : apple_profile();
+  SavedProfile saved{.gpu = gpu, .file = file};
+  TORCH_CHECK_VALUE(decode_rows.size() == saved.decode_rows.size(), "decode_rows has ", decode_rows.size(),
+                    " entries, but it must have ", saved.decode_rows.size());
   for (size_t nth = 0; nth < decode_rows.size(); ++nth)
-    profile.decode_rows[nth] = int(std::clamp<int64_t>(decode_rows[nth], 0, kAny));
-  for (size_t nth = kernels.size(); nth-- > 0;) {
-    const auto found = std::find_if(profile.rules.begin(), profile.rules.end(),
+    saved.decode_rows[nth] = int(std::clamp<int64_t>(decode_rows[nth], 0, kAny));
+  for (size_t nth = 0; nth < kernels.size(); ++nth) {
+    const auto found = std::find_if(common.rules.begin(), common.rules.end(),
                                     [&](const auto& entry) { return name_of(entry.first) == kernels[nth]; });
-    TORCH_CHECK_VALUE(found != profile.rules.end(), "there is no kernel '", kernels[nth], "'");
-    const TilingRule rule = rule_from(rules.at(nth));
-    check_rule(found->first, rule, profile);
-    found->second.insert(found->second.begin(), rule);
+    TORCH_CHECK_VALUE(found != common.rules.end(), "there is no kernel '", kernels[nth], "'");
+    check_rule(found->first, saved.rules[found->first].emplace_back(rule_from(rules.at(nth))), common);
   }
   const std::lock_guard lock(saved_mutex);
-  saved_profiles[device.type()] = {std::make_shared<Profile>(std::move(profile)), gpu, file};
+  saved_profiles[device.type()] = std::move(saved);
+}
+
+// The built-in rules stay behind the saved ones, so every call still finds one. Rules that were measured without wgmma
+// do not take calls away from it.
+Profile merged(Profile profile, const SavedProfile& saved) {
+  const auto uses_wgmma = [](const TilingRule& rule) { return rule.uses_wgmma; };
+  profile.decode_rows = saved.decode_rows;
+  for (const auto& [kernel, own] : saved.rules) {
+    std::vector<TilingRule>& rules = profile.rules[kernel];
+    const bool knows_wgmma = std::any_of(own.begin(), own.end(), uses_wgmma);
+    rules.insert(knows_wgmma ? rules.begin() : std::find_if_not(rules.begin(), rules.end(), uses_wgmma), own.begin(),
+                 own.end());
+  }
+  return profile;
 }
 
 void forget_profile(c10::Device device) {
@@ -95,15 +112,16 @@ std::shared_ptr<const Profile> saved_profile_for(c10::Device device) {
   const auto found = saved_profiles.find(device.type());
   if (found == saved_profiles.end()) return nullptr;
   SavedProfile& saved = found->second;
-  if (!saved.fits_card.count(device.index())) {
+  if (!saved.by_card.count(device.index())) {
     const std::string own = identity_of(device);
-    saved.fits_card[device.index()] = own == saved.gpu;
+    saved.by_card[device.index()] =
+        own == saved.gpu ? std::make_shared<Profile>(merged(built_in(device), saved)) : nullptr;
     if (own != saved.gpu) {
       TORCH_WARN("torch_fm_attn uses its defaults and not ", saved.file, ": it was made for ", saved.gpu,
                  ", and this is ", own, ". Run `python -m torch_fm_attn tune` again, or delete the file.");
     }
   }
-  return saved.fits_card[device.index()] ? saved.profile : nullptr;
+  return saved.by_card[device.index()];
 }
 
 TORCH_LIBRARY_FRAGMENT(fm_attn_internal, library) {

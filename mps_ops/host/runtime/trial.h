@@ -28,7 +28,7 @@ inline TrialResults try_forward(const Variant& variant, Variants variants, Form 
     call.committed_length = call.kv.len.per_row[0].cpu().mul(device.is_cpu()).to(device);
   const AttentionResults results = attend_sample(call, variants, samples);
   return {{"the output", results.out},
-          {"the lse", results.row_max.cpu().add(results.row_log_sum.cpu())},
+          {"the lse", variant.library.skips_sums ? at::Tensor() : results.row_max.cpu().add(results.row_log_sum.cpu())},
           {"the new length", call.committed_length}};
 }
 

@@ -10,12 +10,20 @@ FM_CONST int kValueSplitWidth = kValueWidth / kColumnSplits;
 // Applies one of scoring.h's rules to a tile whose rows are keys, and whose columns start at query row `first`.
 template <typename Rule>
 FM_FUNC void apply_turned(thread ScoreTile& scores, const thread Work& work, int first, TileLane place) {
-  FM_EACH (block, kKeyBlocks) {
-    FM_EACH (nth, 2) {
-      const Rule rule(work, first + place.column(block) + nth, place.first_row);
-      FM_EACH (key, kRowBlocks) scores.at[key][block][nth] = rule.applied_to(scores.at[key][block][nth], key * kBlock);
-    }
+  FM_EACH (nth, ScoreTile::kHeld) {
+    const Rule rule(work, first + place.column(nth), place.first_row);
+    FM_EACH (key, kLaneRows) scores.set(key, nth, rule.applied_to(scores.at(key, nth), key * kBlock));
   }
+}
+
+// The whole SIMD-group calls this together.
+FM_FUNC bool is_plain(const thread KeyWork& key_work, int first, const threadgroup RowRecord* records, uint lane) {
+  bool plain = !key_work.must_read_mask(first) && slope_storage == kAbsent && !key_work.has_edge(first);
+  FM_EACH (turn, ceil_div(kStepRows, kSimdWidth)) {
+    const RowRecord record = records[(turn * kSimdWidth + int(lane)) % kStepRows];
+    plain = plain && record.has_offset();
+  }
+  return simd_all(plain);
 }
 
 struct TermTiles {
@@ -23,19 +31,25 @@ struct TermTiles {
   ScoreTile grad_products;
 };
 
-FM_FUNC TermTiles differentiate_tile(const thread ScoreTile& scores, const thread ScoreTile& biased,
-                                     const thread ScoreTile& grad_weights, StagedRecords records,
-                                     const thread Work& work, TileLane place) {
+template <bool IsPlain>
+FM_FUNC TermTiles differentiate_tile(const thread PairProducts& products, const threadgroup RowRecord* records,
+                                     const thread KeyWork& key_work, int first, TileLane place) {
+  const thread Work& work = key_work.work;
+  const ScoreTile scores = scores_of(products.scores, work);
+  ScoreTile biased = scores;
+  if (!IsPlain) {
+    if (key_work.must_read_mask(first)) apply_turned<AddMask>(biased, work, first, place);
+    if (slope_storage != kAbsent) apply_turned<SubtractDistance>(biased, work, first, place);
+    if (key_work.has_edge(first)) apply_turned<HideInvisible>(biased, work, first, place);
+  }
   TermTiles tiles;
-  FM_EACH (block, kKeyBlocks) {
-    FM_EACH (nth, 2) {
-      const RowRecord record = unpack_record(*records.chunk_at(place.column(block) + nth, 0));
-      FM_EACH (key, kRowBlocks) {
-        const Terms terms = differentiate(scores.at[key][block][nth], biased.at[key][block][nth],
-                                          grad_weights.at[key][block][nth], record, place.row(key), work);
-        tiles.weights.at[key][block][nth] = terms.weight;
-        tiles.grad_products.at[key][block][nth] = terms.grad_product;
-      }
+  FM_EACH (nth, ScoreTile::kHeld) {
+    const RowRecord record = records[place.column(nth)];
+    FM_EACH (key, kLaneRows) {
+      const Terms terms = differentiate<IsPlain>(scores.at(key, nth), biased.at(key, nth),
+                                                 products.grad_weights.at(key, nth), record, place.row(key), work);
+      tiles.weights.set(key, nth, terms.weight);
+      tiles.grad_products.set(key, nth, terms.grad_product);
     }
   }
   return tiles;
@@ -46,48 +60,43 @@ FM_FUNC TermTiles differentiate_tile(const thread ScoreTile& scores, const threa
                                                                                  const device Chunk* records,
                                                                                  device Output* grad_k,
                                                                                  device Output* grad_v) {
-  FM_THREADGROUP_STORAGE(PairArea, area);
+  FM_THREADGROUP_STORAGE(StagingArea, staging);
   const KeyWork key_work = find_key_work(params, FM_OPTIONAL_INPUTS, group_in_dispatch, lane);
   const thread Work& work = key_work.work;
   if (key_work.slots.size() == 0) return;
   const TileLane place = find_tile_lane(key_work.slots.begin + int(simdgroup) * kSimdgroupRows, lane);
-  const OwnPair own = stage_own_pair(area, work.key_rows(k), work.value_rows(v), key_work.slots.begin, simdgroup, lane);
-  PairStream<QueryRows, RecordRows> stream = {area.streamed,
-                                              work.query_rows(q),
-                                              work.rows_in(grad_out, params.grad_out, value_dim),
-                                              RecordRows(records, work),
-                                              simdgroup * uint(kSimdWidth) + lane,
-                                              0};
+  const PairRows<KeyRows> own = {work.key_rows(k), work.value_rows(v)};
+  const PairRows<QueryRows> streamed = {work.query_rows(q), work.rows_in(grad_out, params.grad_out, value_dim)};
+  PairStream<QueryRows, RecordRows> stream(staging, streamed, RecordRows(records, work), simdgroup, lane);
   GradientSum<kKeySplitWidth> key_sum;
   GradientSum<kValueSplitWidth> value_sum;
 
   int first = key_work.first_step(lane);
-  stream.start(first);
-  while (first < work.rows.end) {
-    const int next = key_work.step_after(first, lane);
-    const StagedValues gradients = stream.advance(first, next, next < work.rows.end);
-    const ScoreTile grad_weights = multiply_transposed(own.valuelike, gradients, lane);
-    const StagedKeys queries = stream.keylike(first);
-    const ScoreTile scores = score(own.keylike, queries, work, lane);
-    ScoreTile biased = scores;
-    if (key_work.must_read_mask(first)) apply_turned<AddMask>(biased, work, first, place);
-    if (slope_storage != kAbsent) apply_turned<SubtractDistance>(biased, work, first, place);
-    if (!key_work.common_rows.covers(Span{first, first + kStepRows}))
-      apply_turned<HideInvisible>(biased, work, first, place);
-
-    const TermTiles terms = differentiate_tile(scores, biased, grad_weights, stream.records(), work, place);
-    key_sum.add(terms.grad_products, queries.from_column(key_work.column_split * kKeySplitWidth), lane);
+  stream.start(own, key_work.slots.begin, first, first < work.rows.end);
+  for (int next = 0; first < work.rows.end; first = next) {
+    next = key_work.step_after(first, lane);
+    stream.advance(first, next, next < work.rows.end);
+    if (!stream.has_rows()) continue;
+    const bool plain = kFusesExponents && is_plain(key_work, first, stream.records(), lane);
+    const PairProducts products = stream.multiply(first);
+    const TermTiles terms = plain ? differentiate_tile<true>(products, stream.records(), key_work, first, place)
+                                  : differentiate_tile<false>(products, stream.records(), key_work, first, place);
+    key_sum.add(terms.grad_products, stream.keylike().from_column(key_work.column_split * kKeySplitWidth), lane);
     value_sum.add(terms.weights, stream.valuelike(first).from_column(key_work.column_split * kValueSplitWidth), lane);
-    first = next;
+    await_product(key_sum.tile);
+    await_product(value_sum.tile);
   }
-  await_transfers();  // there may have been no step
+  stream.finish();
+  if (!stream.has_rows()) return;
 
-  FM_EACH (block, kRowBlocks) {
+  FM_EACH (block, kLaneRows) {
     const int slot = place.row(block);
-    if (slot >= key_work.slots.end) continue;
+    const bool is_present = slot < key_work.slots.end;
     const OutputRow key_row = output_row(grad_k, params.out, work, work.kv_head, slot, key_dim);
     const OutputRow value_row = output_row(grad_v, params.grad_v, work, work.kv_head, slot, value_dim);
-    key_sum.store(key_row.from_column(key_work.column_split * kKeySplitWidth), block, params.score.scale, work, place);
-    value_sum.store(value_row.from_column(key_work.column_split * kValueSplitWidth), block, 1.0f, work, place);
+    key_sum.store(key_row.from_column(key_work.column_split * kKeySplitWidth), is_present, block, params.score.scale,
+                  work, place);
+    value_sum.store(value_row.from_column(key_work.column_split * kValueSplitWidth), is_present, block, 1.0f, work,
+                    place);
   }
 }

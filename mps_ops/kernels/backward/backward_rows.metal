@@ -36,7 +36,8 @@ FM_FUNC float dot_of_rows(QueryRows left, QueryRows right, int row, uint lane) {
     record.max = is_empty ? 0.0f : row_max[index];
     record.inverse_sum = is_empty ? 0.0f : precise::exp(-row_log_sum[index]);
     record.delta = params.has_grad_lse != 0 ? product - grad_lse[index] : product;
-    record.word = work.row_word(row);
+    const float offset = -(row_max[index] + row_log_sum[index]) * M_LOG2E_F;
+    record.word = has_dropout != 0 ? work.row_word(row) : as_type<uint>(may_be_fused(offset) ? offset : NAN);
     records[first_record_of(work) + row] = record.packed();
     row_delta[index] = record.delta;
   }

@@ -20,6 +20,7 @@ struct KeyWork {
   FM_FUNC int first_step(uint lane) const { return shown_step_from(work.rows.begin, lane); }
   FM_FUNC int step_after(int first, uint lane) const { return shown_step_from(first + kStepRows, lane); }
   FM_FUNC bool must_read_mask(int first) const { return mask_storage != kAbsent && labels_at(first).is_mixed(tile()); }
+  FM_FUNC bool has_edge(int first) const { return !common_rows.covers(Span{first, first + kStepRows}); }
 
   // Each step has its label in a word of its own, so the lanes look ahead together.
   FM_FUNC int shown_step_from(int first, uint lane) const {

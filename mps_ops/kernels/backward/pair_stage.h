@@ -5,59 +5,78 @@
 #include "kernels/backward/row_record.h"
 #include "kernels/mma/stage.h"
 
+template <typename Source>
+struct PairRows {
+  Source keylike;
+  Source valuelike;
+};
+
+// Of the owned pair and the current one.
+struct PairProducts {
+  ScoreTile scores;        // q . k
+  ScoreTile grad_weights;  // grad_out . v
+};
+
+// For a stream of keys, which come with no records.
+struct NoRecords {};
+
+FM_FUNC void send_records(threadgroup Chunk*, NoRecords, int, uint) {}
+
+FM_FUNC void send_records(threadgroup Chunk* to, RecordRows records, int first, uint thread_index) {
+  FM_EACH (turn, ceil_div(kStepKeys, kLoadingThreads)) {
+    const int row = turn * kLoadingThreads + int(thread_index);
+    if (row >= kStepKeys) continue;
+    Transfer transfer;
+    transfer.start(to + row, records.at(first, row, 0));
+    transfer.finish(to + row);
+  }
+}
+
+#if FM_LOADING_SIMDGROUPS
+#include <nvidia_stream>
+#else
+
+static_assert(kRows == kSimdgroups * kSimdgroupRows, "each SIMD-group has rows of its own");
+
 // When fetching ahead, the next pair arrives while this one is used.
 FM_CONST int kTurnsStaged = kFetchesAhead ? 2 : 1;
-
-using StagedRecords = StagedRows<kChunkElements>;
 
 FM_CONST int kStepValuesOffset = kSharedBuffer ? 0 : kStepKeys * StagedKeys::kPitch;
 FM_CONST int kStepRecordsOffset =
     max_of(kStepKeys * StagedKeys::kPitch, kStepValuesOffset + kStepKeys * StagedValues::kPitch);
-FM_CONST int kStepChunks = kStepRecordsOffset + kStepKeys * StagedRecords::kPitch;
+FM_CONST int kStepChunks = kStepRecordsOffset + kStepKeys;
 
-struct PairArea {
+struct StagingArea {
   Chunk own_keylike[kRows * StagedKeys::kPitch];
   Chunk own_valuelike[kRows * StagedValues::kPitch];
   Chunk streamed[kTurnsStaged * kStepChunks];
 };
 
-static_assert(sizeof(PairArea) == FM_THREADGROUP_BYTES, "the planner counts threadgroup memory differently");
-
-// The SIMD-group's rows of the owned pair. It can be read once the stream has first advanced.
-struct OwnPair {
-  StagedKeys keylike;
-  StagedValues valuelike;
-};
-
-template <typename Source>
-FM_FUNC OwnPair stage_own_pair(threadgroup PairArea& area, Source keylike, Source valuelike, int first, uint simdgroup,
-                               uint lane) {
-  const uint thread_index = simdgroup * uint(kSimdWidth) + lane;
-  const int own = int(simdgroup) * kSimdgroupRows;
-  return OwnPair{send<kRows, kKeyWidth>(area.own_keylike, keylike, first, thread_index).from_row(own),
-                 send<kRows, kValueWidth>(area.own_valuelike, valuelike, first, thread_index).from_row(own)};
-}
-
-// For a stream of keys, which come with no records.
-struct NoRecords {};
-
-// All threads of the threadgroup call each verb together. Where the tiles share a buffer, asking for one ends the use
-// of the other.
+// All threads of the threadgroup call each verb together, and every one helps to load.
 template <typename Source, typename Records>
 struct PairStream {
-  threadgroup Chunk* buffers;
-  Source keylike_rows;
-  Source valuelike_rows;
+  threadgroup StagingArea* area;
+  PairRows<Source> rows;
   Records record_rows;
-  uint thread_index;
+  uint simdgroup;
+  uint lane;
   int turn;  // the half of the buffers that holds the current pair
 
-  FM_FUNC void start(int first) const {
+  FM_FUNC PairStream(threadgroup StagingArea& staging, PairRows<Source> streamed, Records records, uint own_simdgroup,
+                     uint own_lane)
+      : area(&staging), rows(streamed), record_rows(records), simdgroup(own_simdgroup), lane(own_lane), turn(0) {}
+
+  FM_FUNC bool has_rows() const { return true; }
+
+  template <typename Owned>
+  FM_FUNC void start(PairRows<Owned> own, int first_own, int first, bool) const {
+    send<kRows>(StagedKeys{area->own_keylike}, own.keylike, first_own, thread_index());
+    send<kRows>(StagedValues{area->own_valuelike}, own.valuelike, first_own, thread_index());
     if (kFetchesAhead) send_pair(1 - turn, first);
   }
 
-  // Makes the pair at `first` the current one, and gives its value-like tile.
-  FM_FUNC StagedValues advance(int first, int next, bool has_next) {
+  // Makes the pair at `first` the current one.
+  FM_FUNC void advance(int first, int next, bool has_next) {
     if (kFetchesAhead) {
       settle();
       if (has_next) send_pair(turn, next);
@@ -67,37 +86,49 @@ struct PairStream {
       send_pair(turn, first);
       settle();
     }
-    return StagedValues{buffer(turn) + kStepValuesOffset};
   }
 
-  FM_FUNC StagedKeys keylike(int first) const { return current<kKeyWidth>(keylike_rows, first, 0); }
-  FM_FUNC StagedValues valuelike(int first) const {
-    return current<kValueWidth>(valuelike_rows, first, kStepValuesOffset);
+  FM_FUNC PairProducts multiply(int first) const {
+    const int own = int(simdgroup) * kSimdgroupRows;
+    PairProducts products;
+    products.grad_weights = multiply_transposed(StagedValues{area->own_valuelike}.from_row(own),
+                                                StagedValues{buffer(turn) + kStepValuesOffset}, lane);
+    if (kSharedBuffer) replace(keylike(), rows.keylike, first);
+    products.scores = multiply_transposed(StagedKeys{area->own_keylike}.from_row(own), keylike(), lane);
+    return products;
   }
-  FM_FUNC StagedRecords records() const { return StagedRecords{buffer(turn) + kStepRecordsOffset}; }
+
+  FM_FUNC StagedKeys keylike() const { return StagedKeys{buffer(turn)}; }
+  FM_FUNC const threadgroup RowRecord* records() const {
+    return reinterpret_cast<const threadgroup RowRecord*>(buffer(turn) + kStepRecordsOffset);
+  }
+
+  // Where the tiles share a buffer, this ends the use of the key-like one.
+  FM_FUNC StagedValues valuelike(int first) const {
+    const StagedValues staged = StagedValues{buffer(turn) + kStepValuesOffset};
+    if (kSharedBuffer) replace(staged, rows.valuelike, first);
+    return staged;
+  }
+
+  FM_FUNC void finish() const {
+    await_transfers();  // there may have been no step
+  }
 
   template <int Width>
-  FM_FUNC StagedRows<Width> current(Source rows, int first, int offset) const {
-    if (kSharedBuffer) {
-      vacate();
-      send<kStepKeys, Width>(buffers, rows, first, thread_index);
-      settle();
-    }
-    return StagedRows<Width>{buffer(turn) + offset};
+  FM_FUNC void replace(StagedRows<Width> staged, Source source, int first) const {
+    vacate();
+    send<kStepKeys>(staged, source, first, thread_index());
+    settle();
   }
 
   FM_FUNC void send_pair(int to, int first) const {
-    send<kStepKeys, kValueWidth>(buffer(to) + kStepValuesOffset, valuelike_rows, first, thread_index);
-    if (!kSharedBuffer) send<kStepKeys, kKeyWidth>(buffer(to), keylike_rows, first, thread_index);
-    send_records(buffer(to) + kStepRecordsOffset, record_rows, first);
+    send<kStepKeys>(StagedValues{buffer(to) + kStepValuesOffset}, rows.valuelike, first, thread_index());
+    if (!kSharedBuffer) send<kStepKeys>(StagedKeys{buffer(to)}, rows.keylike, first, thread_index());
+    send_records(buffer(to) + kStepRecordsOffset, record_rows, first, thread_index());
   }
 
-  FM_FUNC void send_records(threadgroup Chunk*, NoRecords, int) const {}
-  FM_FUNC void send_records(threadgroup Chunk* to, RecordRows rows, int first) const {
-    send<kStepKeys, kChunkElements>(to, rows, first, thread_index);
-  }
-
-  FM_FUNC threadgroup Chunk* buffer(int which) const { return buffers + which * kStepChunks; }
+  FM_FUNC threadgroup Chunk* buffer(int which) const { return area->streamed + which * kStepChunks; }
+  FM_FUNC uint thread_index() const { return simdgroup * uint(kSimdWidth) + lane; }
 
   // Waits until every thread has finished reading.
   FM_FUNC void vacate() const {
@@ -110,3 +141,7 @@ struct PairStream {
     sync_threadgroup();
   }
 };
+
+#endif
+
+static_assert(sizeof(StagingArea) == FM_THREADGROUP_BYTES, "the planner counts threadgroup memory differently");

@@ -3,11 +3,15 @@
 
 #include "kernels/common/work.h"
 
-struct RowRecord {
+struct alignas(kChunkBytes) RowRecord {
   float max;          // the largest logit, or 0 if there is none
   float inverse_sum;  // of exp(logit - max). It is 0 for a row that saw no key, and so for a record of zeros.
   float delta;        // grad_out . out - grad_lse
-  uint word;          // of dropout's RNG
+  uint word;          // of dropout's RNG, or else the bits of the offset below
+
+  // What to add to a logit in base 2, for its probability's exponent. It is NaN unless it `may_be_fused`.
+  FM_FUNC float offset() const { return as_type<float>(word); }
+  FM_FUNC bool has_offset() const { return has_dropout == 0 && offset() == offset(); }
 
   FM_FUNC Chunk packed() const {
     Chunk chunk;

@@ -12,16 +12,19 @@ struct Terms {
   float grad_product;  // of scale x q.k
 };
 
-// `score` is as `score_of` gave it, `biased` is after the rules, and `grad_weight` is grad_out . v.
+// `score` is as `score_of` gave it, `biased` is after the rules, and `grad_weight` is grad_out . v. In a plain tile no
+// rule applies and every row has an offset, which saves more than half of the instructions.
+template <bool IsPlain>
 FM_FUNC Terms differentiate(float score, float biased, float grad_weight, RowRecord row, int key,
                             const thread Work& work) {
   const constant AttentionParams& params = *work.params;
   // A huge logit can round above the forward's maximum, by enough to overflow.
   const float below_max = min(biased * params.score.unit, row.max) - row.max;
-  const float probability = fast::exp2(below_max * M_LOG2E_F) * row.inverse_sum;
+  const float probability = IsPlain ? fast::exp2(fma(score, params.score.unit_log2, row.offset()))
+                                    : fast::exp2(below_max * M_LOG2E_F) * row.inverse_sum;
   const float boost = has_dropout == 0 ? 1.0f : work.keeps(row.word, key) ? params.dropout.boost : 0.0f;
   // A hidden value's product may have overflowed.
-  const float grad_logit = probability == 0.0f ? 0.0f : probability * (grad_weight * boost - row.delta);
+  const float grad_logit = !IsPlain && probability == 0.0f ? 0.0f : probability * (grad_weight * boost - row.delta);
   return Terms{probability * boost, grad_logit, grad_product_of(grad_logit, score, work)};
 }
 
@@ -36,18 +39,20 @@ FM_FUNC float inverse_power(uint exponent) { return as_type<float>((254u << 23) 
 // `Columns` columns of the gradient of the SIMD-group's own rows.
 template <int Columns>
 struct GradientSum {
-  Tile<Columns / kBlock> tile;
-  uint units[kRowBlocks];  // as the bits of a float
+  Tile<Columns> tile;
+  uint units[kLaneRows];  // as the bits of a float
 
   FM_FUNC GradientSum() {
-    FM_EACH (row, kRowBlocks) units[row] = kFirstExponent;
+    FM_EACH (row, kLaneRows) units[row] = kFirstExponent;
+    tile.clear();
   }
 
+  // Await the tile's product before the rows' buffer is used again.
   template <int Width>
   FM_FUNC void add(const thread ScoreTile& terms, StagedRows<Width> rows, uint lane) {
     Weights weights;
     weights.of_keys = terms;
-    FM_EACH (row, kRowBlocks) {
+    FM_EACH (row, kLaneRows) {
       weights.of_past[row] = 1.0f;
       if (kHalfWeights) fit_into_half(weights.of_keys, row);
     }
@@ -56,21 +61,20 @@ struct GradientSum {
 
   FM_FUNC void fit_into_half(thread ScoreTile& terms, int row) {
     float largest = 0.0f;
-    FM_EACH (key, kKeyBlocks) {
-      FM_EACH (nth, 2) largest = max(largest, fabs(terms.at[row][key][nth]));
-    }
+    FM_EACH (nth, ScoreTile::kHeld) largest = max(largest, fabs(terms.at(row, nth)));
     const uint exponent = as_type<uint>(max_across_row(largest)) & kExponentMask;
     if (exponent > units[row] + kHeadroom) {
-      rescale(tile, row, as_type<float>(units[row]) * inverse_power(exponent - kHeadroom));
+      tile.rescale(row, as_type<float>(units[row]) * inverse_power(exponent - kHeadroom));
       units[row] = exponent - kHeadroom;
     }
-    rescale(terms, row, inverse_power(units[row]));
+    terms.rescale(row, inverse_power(units[row]));
   }
 
   // Lengths out of range give NaN.
-  FM_FUNC void store(OutputRow destination, int row, float factor, const thread Work& work, TileLane place) {
-    if (kHalfWeights) rescale(tile, row, as_type<float>(units[row]));
-    rescale(tile, row, work.visibility.valid ? factor : NAN);
-    FM_EACH (column, Columns / kBlock) destination.store<2>(place.column(column), tile.at[row][column]);
+  FM_FUNC void store(OutputRow destination, bool is_present, int row, float factor, const thread Work& work,
+                     TileLane place) {
+    if (kHalfWeights) tile.rescale(row, as_type<float>(units[row]));
+    tile.rescale(row, work.visibility.valid ? factor : NAN);
+    store_row<Columns>(destination, is_present, tile, row, place.first_column);
   }
 };

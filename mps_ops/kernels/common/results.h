@@ -63,7 +63,6 @@ FM_FUNC OutputRow output_row(device Output* tensor, const constant Strides& stri
       strides.column, dim};
 }
 
-// The row must be one of the work's.
 struct Results {
   device Output* out;
   device float* row_max;
@@ -74,6 +73,7 @@ struct Results {
         .from_column(work.first_column);
   }
 
+  // The row must be one of the work's.
   FM_FUNC void store_stats(const thread Work& work, int row, RowResult result) const {
     const constant AttentionParams& params = *work.params;
     if (params.writes_stats == 0 || work.first_column != 0) return;

@@ -31,9 +31,6 @@ struct SoftmaxState {
     return weight;
   }
 
-  // For adding up a run of weights on their own first. Many small terms added to one large sum would lose accuracy.
-  FM_FUNC SoftmaxState with_no_weight() const { return SoftmaxState{to_log2, max_score, 0.0f}; }
-
   // What `row_max` holds, given the factor that turns a score into a logit.
   FM_FUNC float reported_max(float unit) const {
     if (sum == 0.0f) return -INFINITY;
@@ -42,6 +39,10 @@ struct SoftmaxState {
 };
 
 FM_FUNC SoftmaxState empty_softmax(float to_log2) { return SoftmaxState{to_log2, FM_NO_MAX, 0.0f}; }
+
+// A weight's exponent can be one fma of the score, a factor and an offset. That rounds the offset, but up to this size
+// by far less than a 16-bit result shows.
+FM_FUNC bool may_be_fused(float offset) { return fabs(offset) <= 256.0f; }
 
 // A row that has seen no key gives zeros.
 FM_FUNC float reciprocal_or_zero(float sum) { return sum == 0.0f ? 0.0f : 1.0f / sum; }

@@ -38,7 +38,10 @@ struct OptionalInputs {
 // The keys that a threadgroup takes in one turn of its main loop.
 FM_CONST int kStepKeys = FM_STEP_KEYS;
 
-static_assert((kStepKeys & (kStepKeys - 1)) == 0 && (kThreads & (kThreads - 1)) == 0, "see CacheRows::at");
+FM_CONST int kLoadingThreads = FM_LOADING_SIMDGROUPS != 0 ? FM_LOADING_SIMDGROUPS * kSimdWidth : kThreads;
+
+static_assert((kStepKeys & (kStepKeys - 1)) == 0 && (kLoadingThreads & (kLoadingThreads - 1)) == 0,
+              "see CacheRows::at");
 
 FM_FUNC int start_of_step(int key) { return steps_are_aligned() ? key / kStepKeys * kStepKeys : key; }
 

@@ -4,41 +4,56 @@
 #include "kernels/common/results.h"
 #include "kernels/mma/tile_scores.h"
 
+// On tensor cores, the output's last columns already sum the weights. Only the lse, sinks, dropout and splits need the
+// float32 sum as well.
+FM_CONST bool kSkipsSums = FM_SKIPS_SUMS != 0;
+
 struct TileSoftmax {
   // The lanes of a row agree on its maximum. Each sums only its own columns, until store().
-  SoftmaxState states[kRowBlocks];
+  SoftmaxState states[kLaneRows];
   OutputTile output;
 
   FM_FUNC explicit TileSoftmax(SoftmaxState initial) {
-    FM_EACH (row, kRowBlocks) states[row] = initial;
+    FM_EACH (row, kLaneRows) states[row] = initial;
+    output.clear();
   }
 
   // Moves the states to the new maxima.
   FM_FUNC Weights fold(const thread ScoreTile& scores) {
     Weights weights;
-    FM_EACH (row, kRowBlocks) {
-      float max_score = FM_HIDDEN;
-      FM_EACH (key, kKeyBlocks) max_score = max(max_score, max(scores.at[row][key][0], scores.at[row][key][1]));
-      weights.of_past[row] = states[row].raise_max(max_across_row(max_score));
-      SoftmaxState tile = states[row].with_no_weight();
-      FM_EACH (key, kKeyBlocks) {
-        FM_EACH (nth, 2) weights.of_keys.at[row][key][nth] = tile.add(scores.at[row][key][nth]);
-      }
-      states[row].sum += tile.sum;
+    weights.of_keys = scores;
+    FM_EACH (row, kLaneRows) {
+      weights.of_past[row] = states[row].raise_max(max_of_row(scores, row));
+      exponentiate(weights.of_keys, row);
+      if (!kSkipsSums) states[row].sum += sum_of_held(weights.of_keys, row);
     }
     return weights;
   }
 
+  FM_FUNC void exponentiate(thread ScoreTile& tile, int row) const {
+    const SoftmaxState state = states[row];
+    if (!kFusesExponents) {
+      FM_EACH (nth, ScoreTile::kHeld) tile.set(row, nth, state.weight_of(tile.at(row, nth)));
+      return;
+    }
+    float offset = -state.max_score * state.to_log2;
+    if (!may_be_fused(offset)) {
+      FM_EACH (nth, ScoreTile::kHeld) tile.set(row, nth, tile.at(row, nth) - state.max_score);
+      offset = -0.0f;
+    }
+    FM_EACH (nth, ScoreTile::kHeld) tile.set(row, nth, fast::exp2(fma(tile.at(row, nth), state.to_log2, offset)));
+  }
+
   FM_FUNC void store(Results results, const thread Work& work, TileLane place) {
-    FM_EACH (row, kRowBlocks) states[row].sum = sum_across_row(states[row].sum);
-    FM_EACH (row, kRowBlocks) {
-      if (place.row(row) >= work.rows.end) continue;
+    FM_EACH (row, kLaneRows) {
+      const bool is_present = place.row(row) < work.rows.end;
+      if (simd_all(!is_present)) continue;
+      states[row].sum = sum_across_row(states[row].sum);
       const RowResult result =
           finish_row(work, place.row(row), states[row], applied_weight(output, row, states[row].sum));
-      rescale(output, row, result.output_factor);
-      const OutputRow destination = results.destination_of(work, place.row(row));
-      FM_EACH (column, kValueBlocks) destination.store<2>(place.column(column), output.at[row][column]);
-      if (place.first_column == 0) results.store_stats(work, place.row(row), result);
+      output.rescale(row, result.output_factor);
+      store_row<kValueWidth>(results.destination_of(work, place.row(row)), is_present, output, row, place.first_column);
+      if (is_present && place.first_column == 0) results.store_stats(work, place.row(row), result);
     }
   }
 };

@@ -1,4 +1,12 @@
-// Picks the target-specific half of the tile verbs.
+// Picks the target-specific half of the tile verbs. Each lowering defines:
+//
+//   StagedRows<Width>                how rows lie in threadgroup memory
+//   block_row_of, block_column_of    a lane's first row and column in a tile
+//   multiply_transposed, accumulate  start the two products, whose results may be used after await_product
+//   Transfer, await_transfers        copy a chunk into threadgroup memory
+//   OutputTile, applied_weight       the forward's sum of values, and of the weights as they were rounded
+//   store_row                        writes a row of a tile, if it is present. The whole SIMD-group calls it together.
+//   kFusesExponents                  whether the products are so fast that `may_be_fused` is worth a branch
 #pragma once
 
 #include "kernels/mma/tile.h"
@@ -8,3 +16,6 @@
 #else
 #include <nvidia_lowering>
 #endif
+
+using StagedKeys = StagedRows<kKeyWidth>;  // queries too
+using StagedValues = StagedRows<kValueWidth>;

@@ -24,11 +24,11 @@ struct CacheTransfer<kPlain> {
 // is what shows that the other's last tile has been read, and may be requested anew.
 template <int Rows, int Width, typename Carrier = Transfer>
 struct Stage {
-  FM_CONST int kRowChunks = StagedRows<Width>::kChunks;
+  FM_CONST int kRowChunks = PaddedRows<Width>::kChunks;
   FM_CONST int kChunks = Rows * kRowChunks;
   FM_CONST int kTurns = (kChunks + kThreads - 1) / kThreads;
 
-  StagedRows<Width> staged;
+  PaddedRows<Width> staged;
   uint thread_index;
   Carrier transfers[kTurns];
 
@@ -56,7 +56,7 @@ struct Stage {
     }
   }
 
-  FM_FUNC StagedRows<Width> receive() const {
+  FM_FUNC PaddedRows<Width> receive() const {
     if (kSharedBuffer) sync_threadgroup();
     finish_transfers();
     await_transfers();
@@ -85,9 +85,8 @@ struct Stage {
 
 // Copies a tile without keeping registers for it. The caller owns the barriers, and must await the transfers.
 template <int Rows, int Width, typename Source>
-FM_FUNC StagedRows<Width> send(threadgroup Chunk* buffer, Source source, int first, uint thread_index) {
-  Stage<Rows, Width> stage(buffer, thread_index);
+FM_FUNC void send(PaddedRows<Width> to, Source source, int first, uint thread_index) {
+  Stage<Rows, Width> stage(to.base, thread_index);
   stage.request(source, first);
   stage.finish_transfers();
-  return stage.staged;
 }
