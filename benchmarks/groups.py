@@ -6,7 +6,7 @@ import torch
 
 from torch_fm_attn._tuner.workload import Workload
 
-from . import patterns
+from . import families, patterns
 from .peers import DETERMINISTIC, FLEX
 from .storage import Paged, Ring
 
@@ -78,6 +78,11 @@ def groups(device: str) -> list[Group]:
         *(Group("Decode", gpu_decodes(dtype), mean=1.15, minimum=0.9) for dtype in (HALF, BFLOAT)),
         Group("Decode", decodes(SINGLE, 32768), BANDWIDTH, minimum=0.8),
         *(Group("Causal prefill", prefills(dtype, 4096), "flash", mean=1.0) for dtype in (HALF, BFLOAT)),
+        Group("Models' causal prompts", families.CAUSAL_PROMPTS, mean=1.0, minimum=0.85),
+        Group("Models with no mask", families.NO_MASK, mean=1.05, minimum=0.85),
+        Group("Models' forward and backward", families.TRAINING, mean=0.9, minimum=0.7),
+        Group("Models' decode", families.DECODE, mean=1.15, minimum=0.9),
+        Group("Models' latent decode", families.LATENT_DECODE, BANDWIDTH, minimum=0.5),
         Group("Causal prefill", [Workload(USUAL, SINGLE, 4096, 4096)], minimum=0.8),
         Group("Several new tokens", several_tokens, minimum=1.6),
         Group("Window of 1024", patterned(patterns.window(1024), 16384), minimum=10.0),

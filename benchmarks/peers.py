@@ -14,6 +14,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from torch_fm_attn._tuner.workload import Attend, Inputs, Results, Workload, plain_sdpa, with_backward
 
+from .families import ModelShape
 from .patterns import Pattern, Patterned
 
 DEFAULT = "SDPA"  # with grouped heads, and the back end that PyTorch picks
@@ -31,9 +32,9 @@ _CUDA_BACK_ENDS = {
 }
 
 
-def _on_back_end(back_end: SDPBackend, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _on_back_end(back_end: SDPBackend, attend: Attend, *inputs: Tensor) -> Results:
     with sdpa_kernel(back_end):
-        return plain_sdpa(q, k, v, mask)
+        return attend(*inputs)
 
 
 def _flex(workload: Workload, pattern: Pattern, device: str) -> Attend:
@@ -84,7 +85,8 @@ def peers(
 
     tokens, keys = workload.tokens, workload.keys
     masks = [pattern.dense_mask(workload.batch, tokens, device) if pattern else None]
-    if 1 < tokens < keys:
+    causal = not isinstance(workload, ModelShape) or workload.causal
+    if causal and 1 < tokens < keys:
         masks = [
             torch.ones(tokens, keys, dtype=torch.bool, device=device).tril(keys - tokens),
             causal_lower_right(tokens, keys),
@@ -97,13 +99,12 @@ def peers(
     for name, back_end in {DEFAULT: None, **(_CUDA_BACK_ENDS if device == "cuda" else {})}.items():
         if name == "math" and tokens > 1:
             continue  # it builds the whole score matrix
-        for mask, input_sets in itertools.product(masks, (grouped, repeated)):
+        for mask, input_sets in itertools.product(masks, (grouped, repeated)[: 1 + (group > 1)]):
             is_as_users_call_it = mask is masks[0] and input_sets is grouped
             if name == DEFAULT and device == "cuda" and not is_as_users_call_it:
                 continue  # the named back ends cover these
-            stock: Attend = (
-                partial(_on_back_end, back_end, mask) if back_end is not None else partial(plain_sdpa, mask=mask)
-            )
+            stock: Attend = partial(plain_sdpa, mask=mask, causal=causal)
+            stock = stock if back_end is None else partial(_on_back_end, back_end, stock)
             stock = with_backward(stock) if workload.trains else stock
             if _supports(stock, input_sets[0]):
                 yield (name if back_end is not None or is_as_users_call_it else f"{name}, prepared"), stock, input_sets

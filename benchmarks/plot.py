@@ -14,10 +14,11 @@ _WINS, _LOSES = "#2a7ab0", "#c8553d"
 
 
 def _ratios(sections: list[dict[str, Any]]) -> dict[str, float]:
-    """To the fastest SDPA, whatever the section's own peer, for the float16 rows that have one."""
+    """To the fastest SDPA, whatever the section's own peer, for the 16-bit rows that have one."""
     ratios = {}
     for section in sections:
-        rows = [row for row in section["rows"] if row["label"].startswith("float16") and "SDPA" in row["microseconds"]]
+        dtype = "bfloat16" if section["title"].startswith("Models") else "float16"
+        rows = [row for row in section["rows"] if row["label"].startswith(dtype) and "SDPA" in row["microseconds"]]
         if rows:
             name = section["title"].partition(", against")[0] + ", as a mask" * rows[0]["label"].endswith("as a mask")
             ratios[name] = geometric_mean(fastest_sdpa(row["microseconds"]) / row["microseconds"][OURS] for row in rows)
@@ -35,15 +36,15 @@ def main() -> None:
         parser.error(f"{options.results} has no float16 row that was timed beside SDPA, as a GPU's results do")
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fixed"})
-    figure, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
+    figure, axes = plt.subplots(figsize=(8, 4.4), layout="constrained")
     colours = [_WINS if ratio >= 1 else _LOSES for ratio in ratios.values()]
     bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
     axes.bar_label(bars, [f"{ratio:.{2 if ratio < 5 else 1}f} x" for ratio in ratios.values()], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.3, 30), xlabel="Our speed over that of stock SDPA's fastest back end")
+    axes.set(xscale="log", xlim=(0.5, 50), xlabel="Our speed over that of stock SDPA's fastest back end")
     axes.set_xticks([0.5, 1, 2, 4, 8, 16], ["0.5", "1", "2", "4", "8", "16"])
     axes.minorticks_off()
-    axes.set_title(f"{results['machine'].partition(',')[0]}, float16", loc="left")
+    axes.set_title(f"{results['machine'].partition(',')[0]}, 16 bits", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(options.picture, metadata={"Date": None, "Creator": None})
 

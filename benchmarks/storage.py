@@ -1,4 +1,4 @@
-"""Workloads whose keys and values lie in pages or in a ring."""
+"""Workloads whose keys and values lie in pages, in a ring, or in one latent tensor."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,7 @@ from torch_fm_attn import KVView
 from torch_fm_attn._tuner.workload import Inputs, Workload
 
 _PAGE_SIZE = 16
+_LATENT_VALUE_DIM = 512
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,21 @@ class Ring(Workload):
 
     def view(self, k: Tensor, v: Tensor, *others: Tensor) -> KVView:
         return KVView(k, v, self.keys * 4 // 3, ring=True)
+
+
+@dataclass(frozen=True)
+class Latent(Workload):
+    """As in DeepSeek's decode, the values are the keys' first columns. The dense inputs hold them twice."""
+
+    storage: str = "latent"
+
+    @property
+    def kv_bytes(self) -> int:
+        return super().kv_bytes // 2
+
+    def input_sets(self, device: str) -> list[Inputs]:
+        return [(q, k, k[..., :_LATENT_VALUE_DIM].clone()) for q, k, _ in super().input_sets(device)]
+
+    def stored(self, inputs: Inputs) -> Inputs:
+        q, k, _ = inputs
+        return q, k, k[..., :_LATENT_VALUE_DIM]

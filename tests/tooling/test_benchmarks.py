@@ -9,11 +9,12 @@ import torch
 from support import ROOT, SIMULATED
 
 from benchmarks import patterns, peers
+from benchmarks.families import ModelShape
 from benchmarks.groups import DENSE, Group
 from benchmarks.limits import has_peak, peak_bytes
 from benchmarks.race import ACTIVATED, OURS, measure, race
 from benchmarks.results import Figure
-from benchmarks.storage import Paged, Ring
+from benchmarks.storage import Latent, Paged, Ring
 from torch_fm_attn._tuner import workload as _workload
 from torch_fm_attn._tuner.workload import Workload
 
@@ -31,7 +32,10 @@ def _few_inputs(monkeypatch):
         (Workload(HEADS, torch.float32, 48, 4), ACTIVATED),
         (Workload(HEADS, torch.float32, 48, 48, trains=True), ACTIVATED),
         (patterns.Patterned(HEADS, torch.float32, 48, 48, 2, pattern=patterns.left_padding(9)), ACTIVATED),
+        (ModelShape(HEADS, torch.float32, 48, 20, model="cross-attention", causal=False, value_dim=32), ACTIVATED),
+        (ModelShape(HEADS, torch.float32, 48, 48, trains=True, model="an encoder", causal=False), ACTIVATED),
         *((kind(HEADS, torch.float16, 48, batch=2), DENSE) for kind in (Paged, Ring)),
+        (Latent((4, 1, 576), torch.float16, 48), DENSE),
         (Workload(HEADS, torch.float16, 48, batch=2, storage="int8"), DENSE),
     ],
     ids=str,
@@ -59,13 +63,13 @@ OUT_OF_MEMORY = {
 
 @pytest.mark.parametrize("fail", OUT_OF_MEMORY.values(), ids=OUT_OF_MEMORY)
 def test_a_peer_that_runs_out_of_memory_is_not_dropped(monkeypatch, fail):
-    monkeypatch.setattr(peers, "plain_sdpa", lambda *inputs, mask: fail())
+    monkeypatch.setattr(peers, "plain_sdpa", lambda *inputs, **options: fail())
     with pytest.raises(RuntimeError, match=r"memory|buffer size"):
         measure(Workload(HEADS, torch.float32, 48), "cpu")
 
 
 def test_a_peer_that_refuses_is_dropped(monkeypatch):
-    monkeypatch.setattr(peers, "plain_sdpa", lambda *inputs, mask: fail_with("No available kernel"))
+    monkeypatch.setattr(peers, "plain_sdpa", lambda *inputs, **options: fail_with("No available kernel"))
     assert list(measure(Workload(HEADS, torch.float32, 48), "cpu")) == [OURS]
 
 
@@ -84,7 +88,8 @@ def test_a_missed_target_is_marked():
 
 @pytest.mark.mps
 @pytest.mark.skipif(not SIMULATED, reason="needs the simulator: use tests/simulate")
-def test_the_simulator_counts_apples_work_within_its_targets_and_times_nothing():
+def test_the_simulator_counts_apples_work_within_its_targets_and_times_nothing(monkeypatch):
+    monkeypatch.delenv("FM_ATTN_CHECK_KERNELS")  # as users run it
     command = [sys.executable, "-m", "benchmarks", "--json"]
     report = json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
     rows = [row for section in report["sections"] for row in section["rows"]]
