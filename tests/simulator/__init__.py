@@ -11,11 +11,16 @@
 
 These environment variables make it another kind of Mac. They are read at every use, so a test can set them.
 
-    FM_ATTN_SIMULATED_MACOS          the major version of macOS, in place of 15
+    FM_ATTN_SIMULATED_CHIP           M1 to M5. Unset, the GPU behaves as an M1 and its name mentions no chip.
+    FM_ATTN_SIMULATED_MACOS          a version such as 14 or 26.1. The default is 15, and 26.2 on an M5.
     FM_ATTN_SIMULATED_MAX_THREADS    caps every pipeline's maxTotalThreadsPerThreadgroup, as register pressure does
     FM_ATTN_SIMULATED_SIMD_WIDTH     what threadExecutionWidth reports; kernels still run 32 lanes wide
     FM_ATTN_SIMULATED_MATRIX_LAYOUT  `other` keeps simdgroup_matrix consistent but gives lanes other elements. It
                                      counts when a dispatch runs, which is at the next wait.
+    FM_ATTN_SIMULATED_TENSOR_LAYOUT  `M1` gives an M5's cooperative tensors the lane layout of M1 to M4, as a low
+                                     deployment target does. It too counts when a dispatch runs.
+    FM_ATTN_SIMULATED_TENSOR_HEADER  `broken` fails every source that includes MetalPerformancePrimitives.h, as an
+                                     update of macOS can.
 """
 
 from collections import namedtuple

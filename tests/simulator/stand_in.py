@@ -10,7 +10,7 @@ from . import build, toolchain
 # Isolated and without site-packages, Python starts in a few milliseconds.
 _COMPILER = (
     *(sys.executable, "-I", "-S", "-c"),
-    "import sys; sys.path.insert(0, sys.argv[1]); from simulator.compiler import main; main()",
+    "import sys; sys.path.insert(0, sys.argv.pop(1)); from simulator.compiler import main; main()",
     toolchain.SIMULATOR.parent,
 )
 

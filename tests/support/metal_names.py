@@ -7,6 +7,11 @@ Language Specification, read in a third party's transcription of an edition whos
 # Names that PyTorch's installed Metal does not use: the form that was checked, and where. Add a row only after reading
 # the source, and make the simulator's header agree with it.
 ATTESTED = {
+    "#include <metal_tensor>": ("under Metal 4.0", "MLX gated_delta_nax_ops.h"),
+    ".get_destination_cooperative_tensor": ("<LeftOperand, RightOperand, C>()", "MLX steel/attn/nax.h"),
+    ".get_left_input_cooperative_tensor": ("<L, R, C>()", "MLX steel/attn/nax.h"),
+    ".get_right_input_cooperative_tensor": ("<L, R, C>()", "MLX steel/attn/nax.h"),
+    ".run": ("matmul2d's, on three cooperative tensors", "MLX steel/attn/nax.h"),
     "[[function_constant]]": ("on a program-scope `constant` scalar", "MLX sdpa_vector.h"),
     "MAXFLOAT": ("the largest finite float", "6.5"),
     "M_LN2_F": ("a float", "6.5; MLX steel/attn/kernels/steel_attention.h"),
@@ -15,10 +20,14 @@ ATTESTED = {
     "any": ("bool (boolN)", "6.4"),
     "clamp": ("T (T x, T low, T high), for reals and integers", "6.2, 6.3; MLX fp_quantized_nax.h"),
     "clz": ("uint (uint)", "6.3; PyTorch 2.16 c10/metal/float8.h"),
+    "execution_simdgroup": ("matmul2d's scope", "MLX steel/attn/nax.h"),
     "make_filled_simdgroup_matrix": ("<T, Cols>(T value)", "6.7.1; MLX gated_delta_update.h"),
+    "matmul2d": ("<descriptor, Scope>", "MLX steel/attn/nax.h"),
+    "matmul2d_descriptor": ("(m, n, k, transpose_left, transpose_right, relaxed, mode)", "MLX steel/attn/nax.h"),
     "mem_flags::mem_device": ("a barrier's flag", "6.9.1; MLX cross_entropy.h"),
     "precise::log2": ("(float)", "6.5; MLX unary_ops.h"),
     "precise::tanh": ("(float)", "6.5; MLX unary_ops.h"),
+    "remove_addrspace_t": ("<decltype(cooperative tensor)>", "MLX steel/attn/nax.h"),
     "rint": ("(float)", "MLX unary_ops.h"),
     "simd_all": ("bool (bool)", "6.9.2; MLX reduction/ops.h"),
     "simd_shuffle": ("T (T data, ushort lane)", "6.9.2; MLX scan.h"),
@@ -53,6 +62,13 @@ _AVOIDED_BY_TRANSLATORS = """
 access address array_ref bias compare_func component coord filter gradient2d gradient3d gradientcube level matrix mesh
 min_lod_clamp mip_filter packed_vec sampler
 """
+# Reported to have come with macOS 27.
+_NEWER_THAN_THE_SIMULATOR = "bfloat16"
 
 # Under `using namespace metal`, a global of the same name is ambiguous or joins the overloads.
-IN_METAL_NAMESPACE = {*_TAKEN_BY_MLX.split(), *_IN_THE_SPECIFICATION.split(), *_AVOIDED_BY_TRANSLATORS.split()}
+IN_METAL_NAMESPACE = {
+    *_TAKEN_BY_MLX.split(),
+    *_IN_THE_SPECIFICATION.split(),
+    *_AVOIDED_BY_TRANSLATORS.split(),
+    *_NEWER_THAN_THE_SIMULATOR.split(),
+}

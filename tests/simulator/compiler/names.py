@@ -5,10 +5,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from . import _METAL_AS_CXX, _PREPROCESS, _clang, translated
+from . import _METAL_AS_CXX, _clang, _preprocessed, translated
 from .translate import METAL_ATTRIBUTES
 
-_LIBRARY = "#include <metal_stdlib>\nusing namespace metal;\n"
+_VERSION = 400  # its library contains that of 3.1
+_HEADERS = ("metal_stdlib", "metal_tensor", "MetalPerformancePrimitives/MetalPerformancePrimitives.h")
+_INCLUDES = [f"#include <{header}>" for header in _HEADERS]
+_LIBRARY = "\n".join(_INCLUDES)
+_UNWRITTEN_NAMESPACES = {"metal", "mpp", "tensor_ops"}  # their members are listed without a prefix
 _NAMESPACES = {"NamespaceDecl", "LinkageSpecDecl"}
 _NOT_NAMES = {"UsingDirectiveDecl", "ClassTemplateSpecializationDecl", "AccessSpecDecl"}
 
@@ -17,15 +21,15 @@ Node = dict[str, Any]
 
 def library_names() -> set[str]:
     """Everything of Metal's that a kernel can name, as `exp2`, `fast::exp2`, `.thread_elements` or `[[buffer]]`."""
-    macros = re.findall(r"#define (\w+)", _clang([*_PREPROCESS, "-E", "-dM"], _LIBRARY))
-    declarations = _declarations(_clang([*_PREPROCESS, "-E"], _LIBRARY))
-    names = {*macros, *_offered(declarations, ""), *(f"[[{name}]]" for name in METAL_ATTRIBUTES)}
+    macros = re.findall(r"#define (\w+)", _preprocessed(_LIBRARY, _VERSION, "-dM"))
+    declarations = _declarations(_preprocessed(_LIBRARY, _VERSION))
+    names = {*_INCLUDES, *macros, *_offered(declarations, ""), *(f"[[{name}]]" for name in METAL_ATTRIBUTES)}
     return {name for name in names if not re.match(r"(?i)_|simulator", name)}
 
 
 def global_names(text: str) -> set[str]:
     """What the source declares outside functions and classes, in any namespace but the library's."""
-    source = translated(text)
+    source = translated(text, _VERSION)
     return {
         node["name"]
         for node in _namespace_members(_declarations(source.text))
@@ -34,7 +38,8 @@ def global_names(text: str) -> set[str]:
 
 
 def _declarations(preprocessed: str) -> list[Node]:
-    return json.loads(_clang([*_METAL_AS_CXX, "-fsyntax-only", "-Xclang", "-ast-dump=json"], preprocessed))["inner"]
+    flags = [*_METAL_AS_CXX, "-fsyntax-only", "-Xclang", "-ast-dump=json"]
+    return json.loads(_clang(_VERSION, flags, preprocessed))["inner"]
 
 
 def _is_named(node: Node) -> bool:
@@ -54,7 +59,7 @@ def _offered(nodes: list[Node], prefix: str) -> Iterator[str]:
         name, inner = node["name"], node.get("inner", [])
         if name == "simulator" or not name.isidentifier():
             continue
-        if name == "metal":
+        if name in _UNWRITTEN_NAMESPACES:
             yield from _offered(inner, "")
             continue
         yield prefix + name

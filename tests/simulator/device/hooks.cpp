@@ -58,7 +58,7 @@ struct MPSHooks final : MPSHooksInterface {
   DeviceIndex deviceCount() const override { return 1; }
 
   bool isOnMacOSorNewer(unsigned major, unsigned minor) const override {
-    return std::pair(simulator::macos_version(), 0u) >= std::pair(major, minor);
+    return simulator::macos_version() >= simulator::Version{major, minor};
   }
 
   const Generator& getDefaultGenerator(DeviceIndex) const override {

@@ -46,9 +46,23 @@ class MemoryFile {
   int descriptor_;
 };
 
-bool run_compiler(const MemoryFile& input, const MemoryFile& output, const MemoryFile& errors) {
+// With the arguments of `main` in compiler/__init__.py.
+std::vector<std::string> command_for(MTLLanguageVersion language) {
+  std::vector<std::string> command = compiler_command;
+  command.push_back(language == kMetal4 ? "400" : "310");
+  if (language == kMetal4 && has_broken_tensor_header()) {
+    command.push_back("SIMULATOR_BROKEN_TENSOR_HEADER");
+  }
+  if (language == kMetal4 && macos_version() < Version{26, 2}) {
+    command.push_back("SIMULATOR_NO_COOPERATIVE_INPUTS");
+  }
+  return command;
+}
+
+bool run_compiler(std::vector<std::string> command, const MemoryFile& input, const MemoryFile& output,
+                  const MemoryFile& errors) {
   std::vector<char*> arguments;
-  for (std::string& argument : compiler_command) {
+  for (std::string& argument : command) {
     arguments.push_back(argument.data());
   }
   arguments.push_back(nullptr);
@@ -79,10 +93,14 @@ extern "C" void simulator_set_compiler(const char* const* command, size_t length
 // For planting.py, whose callers have one thread and so can wait for the GIL.
 extern "C" void simulator_set_source_filter(SourceFilter filter) { source_filter = filter; }
 
-const Kernel* compile(const std::string& source, std::string& errors) {
+const Kernel* compile(const std::string& source, MTLLanguageVersion language, std::string& errors) {
+  if (language == kMetal4 && macos_version().major < 26) {
+    errors = "error: Metal 4.0 needs macOS 26, and this is macOS " + macos_version().text();
+    return nullptr;
+  }
   const MemoryFile input, library_path, messages;
   input.write(source_filter ? source_filter(source.c_str()) : source);
-  if (!run_compiler(input, library_path, messages)) {
+  if (!run_compiler(command_for(language), input, library_path, messages)) {
     errors = messages.read();
     return nullptr;
   }

@@ -20,7 +20,7 @@
   if (self != [MTLCompileOptions class]) {
     return [super alloc];
   }
-  return simulator::macos_version() >= 15 ? [SimulatedOptions15 alloc] : [SimulatedOptions14 alloc];
+  return simulator::macos_version().major >= 15 ? [SimulatedOptions15 alloc] : [SimulatedOptions14 alloc];
 }
 @end
 
@@ -72,8 +72,8 @@
 
 void simulator::check_compile_options(MTLCompileOptions* options) {
   const SimulatedOptions14* settings = checked(options, [SimulatedOptions14 class], "MTLCompileOptions");
-  if (settings->languageVersion != MTLLanguageVersion3_1) {
-    fault("language version", "languageVersion must be set to 3.1, the only one that the front end checks");
+  if (settings->languageVersion != MTLLanguageVersion3_1 && settings->languageVersion != kMetal4) {
+    fault("language version", "languageVersion must be set to 3.1 or 4.0, the only ones that the front end checks");
   }
   if (settings->mathMode != MTLMathModeSafe ||
       settings->mathFloatingPointFunctions != MTLMathFloatingPointFunctionsPrecise) {

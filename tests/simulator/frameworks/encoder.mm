@@ -55,6 +55,7 @@ void execute(Dispatch& dispatch) {
   const auto& [kernel, constants] = dispatch.pipeline.get()->specialization;
   Launch launch = {kernel, constants, {}, {}, dispatch.threadgroups, dispatch.threads_per_threadgroup};
   launch.other_matrix_layout = has_other_matrix_layout();
+  launch.m5_tensor_layout = has_m5_tensor_layout();
   for (const BufferArgument* argument = kernel->arguments; argument->name; ++argument) {
     Binding& binding = *dispatch.slots[argument->index];
     const id<MTLBuffer> buffer = binding.buffer.get();

@@ -34,8 +34,13 @@
 }
 
 - (NSString*)operatingSystemVersionString {
-  const std::string version = "Version " + std::to_string(simulator::macos_version()) + ".0 (Build simulated)";
+  const std::string version = "Version " + simulator::macos_version().text() + " (Build simulated)";
   return [NSString stringWithUTF8String:version.c_str()];
+}
+
+- (NSOperatingSystemVersion)operatingSystemVersion {
+  const simulator::Version version = simulator::macos_version();
+  return {version.major, version.minor, version.patch};
 }
 @end
 

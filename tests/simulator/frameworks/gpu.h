@@ -2,20 +2,35 @@
 #pragma once
 
 #include <atomic>
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
 
 namespace simulator {
 
-constexpr char kGpuName[] = "Simulated Apple GPU";
 constexpr unsigned kGpuCores = 10;
 
+struct Chip {
+  const char* name;
+  int apple_family;  // the highest N of MTLGPUFamilyAppleN that it supports
+};
+
+struct Version {
+  unsigned major, minor = 0, patch = 0;
+  auto operator<=>(const Version&) const = default;
+  std::string text() const;
+};
+
 // The environment variables that __init__.py describes. Each is read anew at every use.
-unsigned macos_version();
+Chip chip();
+Version macos_version();
 unsigned pipeline_thread_limit();
 unsigned reported_simd_width();
 bool has_other_matrix_layout();
+bool has_m5_tensor_layout();
+bool has_broken_tensor_header();
 
 // Mirrored by `Counters` in __init__.py.
 struct Counters {

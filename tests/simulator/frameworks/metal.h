@@ -12,6 +12,8 @@
 
 namespace simulator {
 
+constexpr auto kMetal4 = MTLLanguageVersion(4 << 16);
+
 // A kernel with values for its function constants.
 struct Specialization {
   const Kernel* kernel;
@@ -22,7 +24,7 @@ struct Specialization {
 void check_compile_options(MTLCompileOptions* options);
 
 // The kernel in a Metal source. Null if the compiler rejects it, with the reason in `errors`.
-const Kernel* compile(const std::string& source, std::string& errors);
+const Kernel* compile(const std::string& source, MTLLanguageVersion language, std::string& errors);
 
 }  // namespace simulator
 

@@ -107,7 +107,15 @@ std::string text_of(NSString* string, const char* role) { return [checked(string
 @implementation SimulatedDevice
 
 - (NSString*)name {
-  return [NSString stringWithUTF8String:simulator::kGpuName];
+  return [NSString stringWithUTF8String:simulator::chip().name];
+}
+
+- (BOOL)supportsFamily:(MTLGPUFamily)gpuFamily {
+  const NSInteger apple_family = gpuFamily - MTLGPUFamilyApple1 + 1;
+  if (apple_family < 1 || apple_family >= 1000) {
+    simulator::fault("unknown family", "the simulator knows only the families MTLGPUFamilyAppleN, not ", gpuFamily);
+  }
+  return apple_family <= simulator::chip().apple_family;
 }
 
 - (NSUInteger)maxThreadgroupMemoryLength {
@@ -117,7 +125,7 @@ std::string text_of(NSString* string, const char* role) { return [checked(string
 - (id<MTLLibrary>)newLibraryWithSource:(NSString*)source options:(MTLCompileOptions*)options error:(NSError**)error {
   simulator::check_compile_options(options);
   std::string errors;
-  const simulator::Kernel* kernel = simulator::compile(text_of(source, "source"), errors);
+  const simulator::Kernel* kernel = simulator::compile(text_of(source, "source"), options.languageVersion, errors);
   if (!kernel) {
     return fail_with(error, errors);
   }

@@ -66,7 +66,7 @@ void report_unanswered(id receiver, SEL selector) {
     report_use_after_free(receiver, sel_getName(selector));
   }
   fault("unrecognized selector", "a ", object_getClassName(receiver), " does not answer ", sel_getName(selector),
-        " on macOS ", macos_version());
+        " on macOS ", macos_version().text());
 }
 
 __attribute__((constructor)) void forward_unanswered_messages() {

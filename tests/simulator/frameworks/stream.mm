@@ -60,7 +60,7 @@ MPSDevice* MPSDevice::getInstance() {
   return instance;
 }
 
-std::string MPSDevice::getName() const { return simulator::kGpuName; }
+std::string MPSDevice::getName() const { return simulator::chip().name; }
 
 unsigned MPSDevice::getCoreCount() const { return simulator::kGpuCores; }
 
@@ -103,6 +103,6 @@ void simulator::synchronize() {
   });
 }
 
-extern "C" const char* simulator_gpu_name() { return simulator::kGpuName; }
+extern "C" const char* simulator_gpu_name() { return simulator::chip().name; }
 
 extern "C" unsigned simulator_gpu_cores() { return simulator::kGpuCores; }

@@ -22,6 +22,7 @@ class _Request(ctypes.Structure):
     _fields_ = (
         ("source", ctypes.c_char_p),
         ("name", ctypes.c_char_p),
+        ("language", ctypes.c_ulong),
         ("constants", ctypes.POINTER(_Constant)),
         ("constant_count", ctypes.c_ulong),
         ("buffers", ctypes.POINTER(_Buffer)),
@@ -39,13 +40,18 @@ def launch(
     threadgroups: tuple[int, int, int] = (1, 1, 1),
     threads: tuple[int, int, int] = (32, 1, 1),
     constants: Mapping[int, int] | None = None,
+    version: int = 310,
 ) -> None:
-    """Encodes the kernel with `buffers` in slots 0, 1, ... It runs, and any fault in it shows, at the next wait."""
+    """Encodes the kernel with `buffers` in slots 0, 1, ... It runs, and any fault in it shows, at the next wait.
+
+    `version` is the language's, as `__METAL_VERSION__` gives it.
+    """
     values = [_Constant(*item) for item in (constants or {}).items()]
     bindings = [_Buffer(_buffer_of(tensor), tensor.storage_offset() * tensor.element_size()) for tensor in buffers]
     request = _Request(
         source=source.encode(),
         name=name.encode(),
+        language=(version // 100 << 16) + version % 100 // 10,
         constants=(_Constant * len(values))(*values),
         constant_count=len(values),
         buffers=(_Buffer * len(bindings))(*bindings),
@@ -64,6 +70,18 @@ def make_mistake(name: str) -> None:
 
 def autorelease_without_pool() -> None:
     _call("harness_autorelease_without_pool")
+
+
+def supports_family(family: int) -> bool:
+    supported = ctypes.c_bool()
+    _call("harness_supports_family", family, ctypes.byref(supported))
+    return supported.value
+
+
+def macos_version() -> list[int]:
+    version = (ctypes.c_long * 3)()
+    _call("harness_macos_version", version)
+    return list(version)
 
 
 def _buffer_of(tensor: torch.Tensor) -> ctypes.c_void_p:

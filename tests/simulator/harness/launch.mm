@@ -39,6 +39,7 @@ struct Buffer {
 struct Request {
   const char* source;
   const char* name;
+  MTLLanguageVersion language;
   const Constant* constants;
   NSUInteger constant_count;
   const Buffer* buffers;
@@ -48,8 +49,10 @@ struct Request {
 };
 
 static void encode(const Request& request) {
+  MTLCompileOptions* options = safe_options();
+  options.languageVersion = request.language;
   id<MTLComputePipelineState> pipeline =
-      build_pipeline(request.source, request.name, safe_options(), {request.constants, request.constant_count});
+      build_pipeline(request.source, request.name, options, {request.constants, request.constant_count});
   at::mps::MPSStream* stream = at::mps::getCurrentMPSStream();
   at::mps::dispatch_sync_with_rethrow(stream->queue(), ^{
     id<MTLComputeCommandEncoder> encoder = stream->commandEncoder();

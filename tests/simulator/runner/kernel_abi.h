@@ -42,6 +42,25 @@ struct alignas(kExchangeBytes) ExchangeSlot {
   unsigned char bytes[kExchangeBytes];
 };
 
+// The operands of a 16 x 32 x 16 product of cooperative tensors.
+enum class Operand { kLeft, kRight, kTransposedRight, kDestination };
+
+constexpr int slots_of(Operand operand) { return operand == Operand::kLeft ? 8 : 16; }
+
+// An element's place in its tensor as stored, so before any transposition.
+struct TensorIndex {
+  int column, row;
+};
+
+// One lane's share of that product.
+struct TensorShare {
+  const void* signature;  // differs between descriptors, and between element types
+  Operand right_operand;
+  float left[slots_of(Operand::kLeft)];
+  float right[slots_of(Operand::kRight)];
+  float* destination;
+};
+
 // The runner's services to a kernel.
 struct Machine {
   ThreadState* running;
@@ -49,6 +68,8 @@ struct Machine {
   bool other_matrix_layout;
   void (*wait_for_simdgroup)(const Site*, bool orders_threadgroup_memory);
   void (*wait_for_threadgroup)(const Site*, bool orders_threadgroup_memory);
+  void (*multiply_tensors)(const Site*, const TensorShare*);  // waits for the SIMD-group
+  TensorIndex (*tensor_index)(Operand, unsigned slot);        // in the running lane
   // A fault in either abandons the dispatch, and the call does not return.
   void (*check_access)(const void* address, unsigned long bytes, unsigned long alignment, bool writes,
                        const char* place);

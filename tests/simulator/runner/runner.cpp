@@ -12,6 +12,7 @@
 #include "runner/fault.h"
 #include "runner/fiber.h"
 #include "runner/memory_checker.h"
+#include "runner/tensor_unit.h"
 
 namespace simulator {
 namespace {
@@ -23,6 +24,7 @@ struct Thread {
   Stop stop;
   const Site* site;  // on the fiber's own stack; null once finished
   bool orders_threadgroup_memory;
+  const TensorShare* tensor_share;  // null unless it waits in a tensor product
   const char* stack_top;
   ThreadState state;
 };
@@ -142,6 +144,19 @@ bool all_order_threadgroup_memory(std::span<const Thread> threads) {
   return std::ranges::all_of(threads, &Thread::orders_threadgroup_memory);
 }
 
+// A wrapper gives every product the same site, so the lanes' signatures are compared too.
+void finish_tensor_product(std::span<Thread> lanes) {
+  std::array<const TensorShare*, kSimdWidth> shares;
+  for (unsigned lane = 0; lane < kSimdWidth; ++lane) {
+    shares[lane] = std::exchange(lanes[lane].tensor_share, nullptr);
+    if (shares[lane]->signature != shares[0]->signature) {
+      fault("divergent collective", whereabouts(), describe(lanes[0]), ", but ", describe(lanes[lane]),
+            " with another descriptor or other types");
+    }
+  }
+  multiply_tensors(shares, schedule.launch->m5_tensor_layout);
+}
+
 // Runs until the SIMD-group finishes or reaches a threadgroup barrier.
 void run_simdgroup(std::span<Thread> lanes) {
   const bool ascending = schedule.direction > 0;
@@ -153,6 +168,9 @@ void run_simdgroup(std::span<Thread> lanes) {
       std::rethrow_exception(std::exchange(schedule.fault, nullptr));
     }
     check_converged(lanes);
+    if (lanes.front().tensor_share) {
+      finish_tensor_product(lanes);
+    }
     if (all_order_threadgroup_memory(lanes)) {
       schedule.memory.threadgroup_history.pass_simdgroup_barrier(lanes.front().state.simdgroup_index_in_threadgroup);
     }
@@ -251,6 +269,14 @@ void run(const Launch& launch) {
   };
   schedule.machine.wait_for_threadgroup = [](const Site* site, bool orders) {
     stop_running_thread(Stop::kThreadgroup, site, orders);
+  };
+  schedule.machine.multiply_tensors = [](const Site* site, const TensorShare* share) {
+    schedule.running->tensor_share = share;
+    stop_running_thread(Stop::kSimdgroup, site, false);
+  };
+  schedule.machine.tensor_index = [](Operand operand, unsigned slot) {
+    return tensor_index(operand, schedule.running->state.thread_index_in_simdgroup, slot,
+                        schedule.launch->m5_tensor_layout);
   };
   schedule.machine.check_access = check_access;
   schedule.machine.report = report;

@@ -18,6 +18,7 @@ struct Launch {
   Extent threadgroups;
   Extent threads_per_threadgroup;
   bool other_matrix_layout = false;
+  bool m5_tensor_layout = false;
 };
 
 // Mirrored by `Work` in __init__.py.

@@ -13,9 +13,14 @@
 @property(readonly) const char* UTF8String;
 @end
 
+typedef struct {
+  NSInteger majorVersion, minorVersion, patchVersion;
+} NSOperatingSystemVersion;
+
 @interface NSProcessInfo : NSObject
 + (NSProcessInfo*)processInfo;
 @property(readonly, copy) NSString* operatingSystemVersionString;
+@property(readonly) NSOperatingSystemVersion operatingSystemVersion;
 @end
 
 @interface NSError : NSObject

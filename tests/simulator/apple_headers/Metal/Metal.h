@@ -21,6 +21,12 @@ enum MTLDataType : NSUInteger {
   MTLDataTypeBool = 53,
 };
 
+// Apple10 and Metal 4.0 are left out, as in the SDKs before macOS 26. Code that must build with those casts a number.
+enum MTLGPUFamily : NSInteger {
+  MTLGPUFamilyApple1 = 1001,
+  MTLGPUFamilyApple7 = 1007,
+};
+
 enum MTLLanguageVersion : NSUInteger {
   MTLLanguageVersion3_0 = 3 << 16,
   MTLLanguageVersion3_1 MTL_SINCE_MACOS(14.0) = (3 << 16) + 1,
@@ -75,6 +81,7 @@ typedef void (^MTLCommandBufferHandler)(id<MTLCommandBuffer>);
 @protocol MTLDevice <NSObject>
 @property(readonly) NSString* name;
 @property(readonly) NSUInteger maxThreadgroupMemoryLength;
+- (BOOL)supportsFamily:(MTLGPUFamily)gpuFamily;
 - (id<MTLLibrary>)newLibraryWithSource:(NSString*)source options:(MTLCompileOptions*)options error:(NSError**)error;
 - (id<MTLComputePipelineState>)newComputePipelineStateWithFunction:(id<MTLFunction>)function error:(NSError**)error;
 @end
