@@ -8,8 +8,10 @@ Language Specification, read in a third party's transcription of an edition whos
 # the source, and make the simulator's header agree with it.
 ATTESTED = {
     "#include <metal_tensor>": ("under Metal 4.0", "MLX gated_delta_nax_ops.h"),
+    ".get_capacity": ("a cooperative tensor's slots in this lane", "MLX steel/gemm/kernels/steel_gemm_thin_nax.h"),
     ".get_destination_cooperative_tensor": ("<LeftOperand, RightOperand, C>()", "MLX steel/attn/nax.h"),
     ".get_left_input_cooperative_tensor": ("<L, R, C>()", "MLX steel/attn/nax.h"),
+    ".get_multidimensional_index": ("(slot)", "MLX steel/gemm/kernels/steel_gemm_thin_nax.h"),
     ".get_right_input_cooperative_tensor": ("<L, R, C>()", "MLX steel/attn/nax.h"),
     ".run": ("matmul2d's, on three cooperative tensors", "MLX steel/attn/nax.h"),
     "[[function_constant]]": ("on a program-scope `constant` scalar", "MLX sdpa_vector.h"),
@@ -39,6 +41,7 @@ ATTESTED = {
         "(simdgroup_matrix<T>, threadgroup or device T*, ulong per_row, ulong2 origin, bool transpose)",
         "6.7.1; MLX gated_delta_update.h",
     ),
+    "tensor": ("a template, which a local name may hide", "MLX steel/gemm/kernels/steel_gemm_thin_nax.h"),
     "ulong2": ("a vector", "6.7.1; MLX gated_delta_update.h"),
 }
 

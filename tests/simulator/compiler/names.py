@@ -14,6 +14,7 @@ _INCLUDES = [f"#include <{header}>" for header in _HEADERS]
 _LIBRARY = "\n".join(_INCLUDES)
 _UNWRITTEN_NAMESPACES = {"metal", "mpp", "tensor_ops"}  # their members are listed without a prefix
 _NAMESPACES = {"NamespaceDecl", "LinkageSpecDecl"}
+_METHODS = {"CXXMethodDecl", "FunctionTemplateDecl"}
 _NOT_NAMES = {"UsingDirectiveDecl", "ClassTemplateSpecializationDecl", "AccessSpecDecl"}
 
 Node = dict[str, Any]
@@ -67,5 +68,5 @@ def _offered(nodes: list[Node], prefix: str) -> Iterator[str]:
             yield from _offered(inner, f"{name}::")
         elif node["kind"] == "ClassTemplateDecl":
             record = next(child for child in inner if child["kind"] == "CXXRecordDecl")
-            methods = (member["name"] for member in record.get("inner", []) if member["kind"] == "CXXMethodDecl")
+            methods = (member["name"] for member in record.get("inner", []) if member["kind"] in _METHODS)
             yield from (f".{method}" for method in methods if method.isidentifier())
