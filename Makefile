@@ -44,7 +44,8 @@ simulated-suite = $(call in-environment,$(1)) tests/simulate $(PYTEST) -m "mps a
 test: .venv/test-installed
 	$(MAKE) --no-print-directory --output-sync=target -j 3 lint test-simulated test-native
 
-test-simulated: simulator
+# One test reads a kernel from that wheel.
+test-simulated: simulator build/apple-link/packages/torch-2.16/fetched
 	$(call simulated-suite,.venv,not long)
 
 test-native: apple-link

@@ -5,8 +5,6 @@ if our kernels share the mistake.
 """
 
 import os
-import re
-import struct
 from pathlib import Path
 
 import pytest
@@ -16,6 +14,7 @@ if not os.environ.get("FM_ATTN_SIMULATED"):
     pytest.skip("tests the simulator itself: run it under tests/simulate", allow_module_level=True)
 
 from simulator import harness
+from simulator.torch_kernels import BATCH, HEADS, KV_HEADS, assert_is_attention, entry, header, make_problem, packed
 
 pytestmark = [
     pytest.mark.mps,
@@ -25,8 +24,6 @@ pytestmark = [
 ]
 
 INCLUDE = Path(torch.__file__).parent / "include"
-TYPES = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat", torch.bool: "bool"}
-BATCH, HEADS, KV_HEADS = 2, 2, 1
 
 # In place of Attention.metal, which includes the headers and is not installed.
 PREAMBLE = """#include <metal_stdlib>
@@ -36,51 +33,9 @@ namespace c10 { namespace metal { template <typename T> using accum_t = float; }
 """
 
 
-def header(path):
-    """Without its includes, and with its hundreds of instantiations switched off."""
-    text = (INCLUDE / path).read_text(encoding="ascii", errors="ignore")
-    text = re.sub(r"(?m)^#(include|pragma once).*", "", text)
-    text = re.sub(r"(?mi)^(?=#define instantiate_)", "#if 0\n", text, count=1)
-    if "#if 0\n" in text:
-        text = "#endif\n#else".join(text.rsplit("#else", 1))
-    return f'#line 1 "{Path(path).name}"\n{text}'
-
-
 def launch(file, kernel, template_arguments, buffers, mask=None, **grid):
-    """Runs one instantiation through a plain kernel of the same signature. The first buffer gives the dtype."""
-    text = header(f"ATen/native/mps/kernels/{file}")
-    parameters = re.search(rf"(?s)\bvoid\s+{kernel}\((.*?\]\])\) \{{", text)[1]
-    names = ", ".join(re.findall(r"(\w+) \[\[", parameters))
-    arguments = ", ".join(["T", *(str(argument).lower() for argument in template_arguments)])
-    entry = f"""
-    using T = {TYPES[buffers[0].dtype]};
-    using MaskType = {"float" if mask is None else TYPES[mask.dtype]};
-    kernel void entry({parameters}) {{ {kernel}<{arguments}{"" if mask is None else ", MaskType"}>({names}); }}
-    """
-    harness.launch(PREAMBLE + header("c10/metal/common.h") + text + entry, "entry", buffers, **grid)
-
-
-def packed(layout, *values):
-    return torch.tensor(list(struct.pack(layout, *values)), dtype=torch.uint8).to("mps")
-
-
-def make_problem(dtype, tokens, keys, dim, mask_dtype):
-    q = (2 * torch.randn(BATCH, HEADS, tokens, dim)).to(dtype)
-    k, v = (torch.randn(BATCH, KV_HEADS, keys, dim).to(dtype) for _ in range(2))
-    noise = torch.randn(BATCH, HEADS, tokens, keys)
-    mask = None if mask_dtype is None else noise > -0.5 if mask_dtype == torch.bool else noise.to(mask_dtype)
-    return q, k, v, mask
-
-
-def assert_is_attention(out, q, k, v, mask, causal):
-    if mask is not None and mask.is_floating_point():
-        mask = mask.double()
-    exact = torch.nn.functional.scaled_dot_product_attention(
-        q.double(), k.double(), v.double(), mask, is_causal=causal, enable_gqa=True
-    )
-    # The kernels round the scaled queries, or the partial results, to the inputs' type.
-    bound = max(2 * torch.finfo(q.dtype).eps, 2e-6) * exact.abs().max()
-    assert (out.cpu().double() - exact).abs().max() <= bound
+    text = PREAMBLE + header(INCLUDE / "c10/metal/common.h") + header(INCLUDE / "ATen/native/mps/kernels" / file)
+    harness.launch(text + entry(text, kernel, template_arguments, buffers[0], mask), "entry", buffers, **grid)
 
 
 def decode_arguments(q, k, v, mask):
