@@ -1,6 +1,6 @@
-"""The Metal libraries that Apple's profile can choose: all of them, or a set that covers them.
+"""The Metal libraries that Apple's two profiles can choose: all of them, or a set that covers them.
 
-python tests/variants.py --all --write DIR        writes each one's source, for a Metal compiler
+python tests/variants.py --all --write DIR        writes each one's source to DIR/310 or DIR/400, by its Metal version
 tests/simulate tests/variants.py --all --check    compiles each one with the simulator's strict front end
 """
 
@@ -30,8 +30,8 @@ def _meta(*shape, dtype):
 
 
 def _plans(head_sizes):
-    for splits in (1, 2, 9):
-        with tuned("apple", cores=10, splits=splits):
+    for profile, splits in itertools.product(("apple", "m5"), (1, 2, 9)):
+        with tuned(profile, cores=10, splits=splits):
             for dtype, (dim, value_dim), rows in itertools.product(DTYPES, head_sizes, ROW_COUNTS):
                 shapes = ((rows, 1, dim), (1, 500, dim), (1, 500, value_dim))
                 inputs, mask = [_meta(1, *shape, dtype=dtype) for shape in shapes], _meta(500, dtype=torch.bool)
@@ -70,10 +70,14 @@ def macros_of(source):
     return dict(re.findall(r"#define FM_(\w+) (\w+)", source[: source.index("#line")]))
 
 
+def metal_version_of(source):
+    return 400 if macros_of(source)["TENSOR_TILES"] == "1" else 310
+
+
 def _traits(source):
     """Each value of each macro, in each kernel, and each choice between code paths with each dtype."""
     macros = macros_of(source)
-    kernel, element = macros["KERNEL"], macros["ELEMENT"]
+    kernel, element = (macros["KERNEL"], macros["TENSOR_TILES"]), macros["ELEMENT"]
     alone = {(kernel, name, value) for name, value in macros.items() if name != "THREADGROUP_BYTES"}
     paths = ("PARTIAL", "KEY_FORMAT", "VALUE_FORMAT", "MERGE_ROWS", "SHARED_BUFFER", "FETCHES_AHEAD", "SIMDGROUP_ROWS")
     return alone | {(kernel, element, name, macros[name]) for name in paths}
@@ -101,10 +105,11 @@ def main():
         if options.check:
             from simulator.compiler import check_source
 
-            check_source(source)
+            check_source(source, metal_version_of(source))
         else:
-            options.write.mkdir(parents=True, exist_ok=True)
-            (options.write / f"{macros_of(source)['KERNEL']}_{number}.metal").write_text(source)
+            folder = options.write / str(metal_version_of(source))
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{macros_of(source)['KERNEL']}_{number}.metal").write_text(source)
     print(len(sources), "libraries", "pass" if options.check else "written")
 
 

@@ -47,8 +47,14 @@ jobs:
           # From Xcode 26 on, the Metal compiler is a separate download.
           xcrun -sdk macosx metal --version || xcodebuild -downloadComponent MetalToolchain
           python tests/variants.py --all --write build/variants
-          find build/variants -name '*.metal' -print0 | xargs -0 -P "$(sysctl -n hw.ncpu)" -I {} \
+          find build/variants/310 -name '*.metal' -print0 | xargs -0 -P "$(sysctl -n hw.ncpu)" -I {} \
             xcrun -sdk macosx metal -std=metal3.1 -fno-fast-math -mmacosx-version-min=14.0 -c {} -o {}.air
+
+      - name: Compile the variants for the M5's matrix units
+        if: ${{ !cancelled() && steps.build.outcome == 'success' && matrix.runner == 'macos-26' }}
+        run: |
+          find build/variants/400 -name '*.metal' -print0 | xargs -0 -P "$(sysctl -n hw.ncpu)" -I {} \
+            xcrun -sdk macosx metal -std=metal4.0 -fno-fast-math -mmacosx-version-min=26.2 -c {} -o {}.air
 
       - name: Check the CPU back end
         if: ${{ !cancelled() && steps.build.outcome == 'success' }}

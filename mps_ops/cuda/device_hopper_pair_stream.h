@@ -67,7 +67,7 @@ struct PairStream {
 
   FM_FUNC StagedKeys keylike() const { return area.queue.slot_of<kKeyWidth>(step, area.keylike); }
   FM_FUNC StagedValues valuelike(int) const { return area.queue.slot_of<kValueWidth>(step, area.valuelike); }
-  FM_FUNC const RowRecord* records() const { return reinterpret_cast<const RowRecord*>(records_slot()); }
+  FM_FUNC StepRecords records() const { return {records_slot()}; }
 
   FM_FUNC void finish() const {
     release();

@@ -60,13 +60,33 @@ void encode(at::mps::MPSStream* stream, const Dispatch& dispatch) {
   });
 }
 
+// An older SDK has no name for the M5's family, Apple10.
+bool has_matrix_units() { return [at::mps::MPSDevice::getInstance()->device() supportsFamily:MTLGPUFamily(1010)]; }
+
+std::pair<int, int> macos_version() {
+  @autoreleasepool {
+    const NSOperatingSystemVersion version = [[NSProcessInfo processInfo] operatingSystemVersion];
+    return {int(version.majorVersion), int(version.minorVersion)};
+  }
+}
+
 class MetalGpu final : public Gpu {
  public:
   std::string name(at::Device) override { return at::mps::MPSDevice::getInstance()->getName(); }
 
   Target target(at::Device) override {
     static const int cores = int(at::mps::MPSDevice::getInstance()->getCoreCount());
-    return {apple_profile(), cores > 0 ? cores : kCoresOfSmallestGpu};
+    static const Profile& profile = has_matrix_units() ? m5_profile() : apple_profile();
+    return {profile, cores > 0 ? cores : kCoresOfSmallestGpu};
+  }
+
+  // MLX and PyTorch use this form of the product from macOS 26.2 on.
+  Fault why_no_tensors() override {
+    if (!has_matrix_units()) return "this GPU has no matrix units, which came with the M5";
+    const auto version = macos_version();
+    // macOS 26 tells a Python that was built with an older SDK that it is 16.0. The first trial then decides.
+    if (version >= std::pair(26, 2) || version.first == 16) return {};
+    return c10::str("they need macOS 26.2, and this is ", version.first, ".", version.second);
   }
 
   // Metal's compiler is part of macOS. This holds the system's version and build.

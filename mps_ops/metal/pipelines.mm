@@ -40,11 +40,13 @@ void use_safe_math(MTLCompileOptions* options) {
   [options setFastMathEnabled:NO];
 }
 
-Built<id<MTLLibrary>> build_library(id<MTLDevice> device, const std::string& source) {
+Built<id<MTLLibrary>> build_library(id<MTLDevice> device, const Library& library) {
+  const std::string source = source_of(library);
+  const auto version_4 = MTLLanguageVersion(4 << 16);  // which an older SDK has no name for
   Built<id<MTLLibrary>> built;
   @autoreleasepool {
     MTLCompileOptions* options = [[MTLCompileOptions new] autorelease];
-    [options setLanguageVersion:MTLLanguageVersion3_1];
+    [options setLanguageVersion:library.lowering == Lowering::tensor ? version_4 : MTLLanguageVersion3_1];
     use_safe_math(options);
     NSError* error = nil;
     built.object = [device newLibraryWithSource:[NSString stringWithUTF8String:source.c_str()]
@@ -108,7 +110,7 @@ id<MTLComputePipelineState> pipeline_for(id<MTLDevice> device, const Variant& va
   const std::lock_guard lock(cache.mutex);
   id<MTLComputePipelineState> pipeline = find_or_build(cache.pipelines, variant, variant, [&] {
     id<MTLLibrary> library = find_or_build(cache.libraries, variant.library, variant,
-                                           [&] { return build_library(device, source_of(variant.library)); });
+                                           [&] { return build_library(device, variant.library); });
     return build_pipeline(device, library, variant);
   });
   check_fits(pipeline, variant);

@@ -145,7 +145,7 @@ def test_each_rows_probabilities_still_add_up_to_one_at_scores_of_1e9(device, dt
 def test_fetching_a_step_ahead(gpu, splits):
     """NVIDIA's profile does, and a tuned one may."""
     q, k, v = make_inputs((3, 1, 64), 90, 260, batch=1, dtype=torch.float16, peaked=True)
-    with tuned(buffers=4, keys=16, splits=splits):
+    with tuned("apple" if gpu == "mps" else None, buffers=4, keys=16, splits=splits):  # an M5 stages nothing
         check_gradients(gpu, q, k, v, causal=True, mask=torch.arange(260) % 100 < 40)
 
 

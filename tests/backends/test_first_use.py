@@ -35,7 +35,10 @@ MISCOMPILES = {
     "reduce": ("state.sum += weight * sums[nth];", "if (nth == 7) state.sum += weight;"),
     "kv_append": ("if (to.slot < 0) return;", "if (token == 5 && lane == 31) return;"),
     "mask_blocks": ("mixed = bits_of_any_lane(mixed);", "mixed &= 0x3fffffffu;"),
-    "backward_rows": ("record.word = work.row_word(row);", "if (row == 6) record.inverse_sum *= 1.25f;"),
+    "backward_rows": (
+        "record.inverse_sum = is_empty ? 0.0f : precise::exp(-row_log_sum[index]);",
+        "if (row == 6) record.inverse_sum *= 1.25f;",
+    ),
     "backward_dq": ("ScoreTile biased = scores;", ROWS_4_TO_7.format("biased")),
     "backward_dkv": ("ScoreTile biased = scores;", ROWS_4_TO_7.format("biased")),
 }
@@ -160,6 +163,7 @@ def test_a_kernel_with_no_simpler_one_is_refused_in_every_process(tmp_path, kern
     for _ in range(2):
         message = in_fresh_process(run, tmp_path, kernel, workload)
         assert "no working kernel" in message and f"{kernel}<" in message and "Please report" in message
+        assert "wrong in the trial" in message  # and the planted fault did not merely fail to compile
 
 
 @pytest.mark.parametrize(

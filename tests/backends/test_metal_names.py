@@ -11,7 +11,7 @@ import pytest
 import torch
 from support import ROOT
 from support.metal_names import ATTESTED, IN_METAL_NAMESPACE
-from variants import all_sources, macros_of
+from variants import all_sources, macros_of, metal_version_of
 
 if not os.environ.get("FM_ATTN_SIMULATED"):
     pytest.skip("needs the simulator's front end: use tests/simulate", allow_module_level=True)
@@ -95,7 +95,8 @@ def test_the_table_names_only_what_the_simulator_offers(offered):
 
 
 def test_no_global_of_ours_is_also_metals(collisions):
-    for kernel, source in {macros_of(source)["KERNEL"]: source for source in all_sources([(64, 64)])}.items():
+    kinds = {(macros_of(source)["KERNEL"], metal_version_of(source)): source for source in all_sources([(64, 64)])}
+    for kernel, source in kinds.items():
         assert not collisions(source), kernel
 
 

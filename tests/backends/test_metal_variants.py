@@ -2,7 +2,7 @@
 
 import pytest
 from support import ROOT, SIMULATED
-from variants import covering_sources, macros_of
+from variants import covering_sources, macros_of, metal_version_of
 
 SHARDS = 4  # so that test workers share the compilations
 
@@ -24,6 +24,6 @@ def test_the_covering_set_passes_the_strict_front_end(sources, shard):
     from simulator.compiler import CompileError, check_source
 
     for source in sources[shard::SHARDS]:
-        check_source(source)
+        check_source(source, metal_version_of(source))
     with pytest.raises(CompileError, match="static"):
-        check_source(source + "void planted() { static int x; }")
+        check_source(source + "void planted() { static int x; }", metal_version_of(source))

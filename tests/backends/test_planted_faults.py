@@ -48,7 +48,7 @@ def run_cases(cases):
 
 def run_with_patched_kernels(file, *patch):
     planting.patch_kernels(file, *patch)
-    run_cases(GRADIENT_CASES if file == "pair_stage.h" else CASES)
+    run_cases(GRADIENT_CASES if file == "staged_pair_stream.h" else CASES)
 
 
 def kernels_compiled():

@@ -28,9 +28,9 @@ FORMAT_1 = """{
 FORMAT_2 = """{
  "format": 2, "hardware": "%s", "decode_rows": [4, 16, 4],
  "rules": [{"kernel": "prefill", "element_bytes": 2, "head_size": 64, "rows": 2147483647, "only_quantised": false,
-            "heads_from": 0, "heads_below": 2147483647, "most_keys": 2048, "uses_wgmma": true, "min_rows": 65,
-            "min_keys": 65, "value_size": 64, "min_head_size": 0, "max_rows_per_core": 128, "simdgroup_rows": 16,
-            "simdgroups": 8, "keys": 32, "buffers": 2, "registers": 168, "min_split_keys": 256,
+            "heads_from": 0, "heads_below": 2147483647, "most_keys": 2048, "uses_wgmma": true, "uses_tensors": false,
+            "min_rows": 65, "min_keys": 65, "value_size": 64, "min_head_size": 0, "max_rows_per_core": 128,
+            "simdgroup_rows": 16, "simdgroups": 8, "keys": 32, "buffers": 2, "registers": 168, "min_split_keys": 256,
             "threadgroups_per_core": 1}],
  "stock_wins": [{"dtype": "float16", "head_size": 64, "trains": false, "from_tokens": 20}]
 }"""
@@ -49,6 +49,8 @@ def own_gpu(request):
     """With its own profile, which is what a saved one replaces."""
     if not torch.get_device_module(request.param).is_available():
         pytest.skip(f"no {request.param} device")
+    if request.param == "mps" and not torch.ops.fm_attn_internal.why_no_tensors(torch.device("mps")):
+        pytest.skip("on an M5, these files' rules stay behind those for tensor products")
     return request.param
 
 

@@ -91,7 +91,7 @@ def test_one_lucky_timing_changes_nothing(monkeypatch):
 @simulated
 def test_each_trial_on_a_mac_has_a_rule_of_its_own():
     defaults, rules = _profile.built_in("mps"), []
-    for trial in (trial for trial in _tune.trials("mps") if trial.kernel != "threshold"):
+    for trial in (trial for trial in _tune.trials("mps") if trial.kernel not in ("threshold", "lowering")):
         workload = trial.workloads[0]
         heads, kv_heads, dim = workload.heads
         shapes = [(heads, workload.tokens), (kv_heads, workload.keys), (kv_heads, workload.keys)]

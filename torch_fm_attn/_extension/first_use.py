@@ -1,4 +1,4 @@
-"""Switches the check on first use, which is in mps_ops/host/runtime/first_use.cpp."""
+"""Switches the check on first use, which is in mps_ops/host/runtime/first_use.cpp, and the M5's tensor products."""
 
 import os
 import warnings
@@ -9,7 +9,6 @@ import torch
 
 from . import build, library_path
 
-_VARIABLE = "FM_ATTN_CHECK_KERNELS"
 _DEVICES = {"": ["mps"], "0": [], "1": ["mps", "cuda"]}
 
 torch.library.define("fm_attn_internal::warn", "(str message) -> ()")
@@ -23,11 +22,17 @@ def _check_on(devices: list[str]) -> None:
     torch.ops.fm_attn_internal.set_first_use_check(str(passes), [torch.device(device) for device in devices])
 
 
+def _setting(variable: str) -> str:
+    setting = os.environ.get(variable, "")
+    if setting not in ("", "0", "1"):
+        raise ValueError(f"{variable} is {setting!r}, but it must be 0, 1 or unset")
+    return setting
+
+
 def follow_environment() -> None:
-    setting = os.environ.get(_VARIABLE, "")
-    if setting not in _DEVICES:
-        raise ValueError(f"{_VARIABLE} is {setting!r}, but it must be 0, 1 or unset")
-    _check_on(_DEVICES[setting])
+    _check_on(_DEVICES[_setting("FM_ATTN_CHECK_KERNELS")])
+    if _setting("FM_ATTN_METAL_4") == "0":
+        torch.ops.fm_attn_internal.rule_out_tensors("FM_ATTN_METAL_4 is 0")
 
 
 @contextmanager

@@ -10,7 +10,7 @@ _stack: list[tuple[str, dict[str, float]]] = [("", {})]
 
 @contextmanager
 def tuned(profile: str | None = None, **settings: float | None) -> Iterator[None]:
-    """Plans with `profile` ("apple", "nvidia" or "hopper") and `settings`, on top of those of any enclosing block.
+    """Plans with `profile` ("apple", "m5", "nvidia" or "hopper") and `settings`, on top of any enclosing block's.
 
     The settings are `cores`, `splits`, `decode_rows`, `products_per_core` and the fields of `TilingRule` in
     mps_ops/host/plan/profile.h. Apple's profile also runs on an NVIDIA GPU. With a profile and `cores`, `explain`

@@ -1,7 +1,7 @@
 """`explain`, and the plans that it returns."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import torch
@@ -46,6 +46,7 @@ class Plan:
     splits: int
     scratch_bytes: int
     copies: tuple[str, ...]
+    why_no_tensors: str = ""  # for 16-bit tiles on a Mac that do not use an M5's matrix units
 
     def __str__(self) -> str:
         if self.profile == "cpu":
@@ -53,6 +54,7 @@ class Plan:
         else:
             lines = [f"{self.profile} profile: splits {self.splits}, scratch {self.scratch_bytes} bytes"]
         lines += [f"  {launch}" for launch in self.launches]
+        lines += [f"  no Metal 4 tensor products: {self.why_no_tensors}"] if self.why_no_tensors else []
         lines.append(f"  copied first: {', '.join(self.copies) or 'nothing'}")
         return "\n".join(lines)
 
@@ -74,7 +76,12 @@ def _as_autocast_would_give(tensor: Tensor) -> Tensor:
 def plan_of(q: Tensor, kv: KVView, options: Options, backward: bool = False, statistics: bool = False) -> Plan:
     internal = torch.ops.fm_attn_internal
     op = internal.explain_backward if backward else internal.explain_with_statistics if statistics else internal.explain
-    return parse_plan(op(q, kv.k, kv.v, **op_arguments(q, kv, options)))
+    plan = parse_plan(op(q, kv.k, kv.v, **op_arguments(q, kv, options)))
+    if q.is_mps and q.dtype != torch.float32 and any(launch.lowering == "simdgroup_matrix" for launch in plan.launches):
+        return replace(
+            plan, why_no_tensors=internal.why_no_tensors(q.device) or "the profile does not choose them here"
+        )
+    return plan
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Any) -> Plan:

@@ -111,7 +111,7 @@ def _is_as_measured(q: Tensor, k: Tensor, win: StockWin) -> bool:
 
 
 def _stock_takes_to_matrix_units(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    """Only Metal 4's tensor operations reach them, at about four times our tiles' rate. They have no backward."""
+    """Stock's kernels for them were tuned on an M5, and ours were not. Stock has no backward there."""
     if q.dtype == torch.float32 or not _stock_has_matrix_units():
         return False
     if needs_gradient(q, k, v, mask) or q.shape[-2] <= _STOCK_DECODE_TOKENS:

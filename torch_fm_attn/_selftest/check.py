@@ -17,6 +17,7 @@ from .._extension.first_use import unchecked
 from .._extension.limits import DTYPES
 from .._extension.tuning import tuned
 from .._functional.attention import attention
+from .._functional.explain import explain
 from .._tuner.progress import show_progress
 from .._tuner.timing import device_name, is_simulated, microseconds
 from .accuracy import Expected, differentiable, expected_gradients
@@ -57,11 +58,15 @@ class Report:
     outcomes: list[Outcome]
     timings: list[Timing]
     timing_failure: str | None
+    lowering: str = ""  # of a 16-bit prefill
+    why_no_tensors: str = ""
 
     def __str__(self) -> str:
         simulated = " (SIMULATED: no Apple hardware took part, and nothing is timed)" if self.simulated else ""
-        lines = [f"{self.device}: {self.chip}{simulated}", f"{self.system}, torch {self.torch}", ""]
-        lines.append("Largest error against float64, and its share of the bound")
+        lines = [f"{self.device}: {self.chip}{simulated}", f"{self.system}, torch {self.torch}"]
+        lines += [f'16-bit tiles use the "{self.lowering}" lowering'] if self.lowering else []
+        lines += [f"No Metal 4 tensor products: {self.why_no_tensors}"] if self.why_no_tensors else []
+        lines += ["", "Largest error against float64, and its share of the bound"]
         lines.append(" " * 16 + "".join(f"{_name_of(dtype):>17}" for dtype in DTYPES))
         for case, outcomes in itertools.groupby(self.outcomes, lambda outcome: outcome.case):
             lines.append(f"{case:16}" + "".join(f"{_cell(outcome):>17}" for outcome in outcomes))
@@ -137,6 +142,15 @@ def _timing(call: str, device: str) -> Timing:
     return Timing(call, *microseconds(device, {"ours": [ours], "stock": [stock]}).values())
 
 
+def _lowering(device: str) -> tuple[str, str]:
+    """That of a 16-bit prefill, and why it is not "tensor"."""
+    try:
+        plan = explain(*(rows.to(device) for rows in _inputs(1, (4, 1, 128), 80, 80, torch.float16)))
+    except RuntimeError:  # the outcomes show why
+        return "", ""
+    return plan.launches[0].lowering if plan.launches else "", plan.why_no_tensors
+
+
 def _system() -> str:
     name = f"macOS {platform.mac_ver()[0]}" if sys.platform == "darwin" else f"{platform.system()} {platform.release()}"
     return f"{name} {platform.machine()}, Python {platform.python_version()}"
@@ -158,4 +172,4 @@ def check(device: str) -> Report:
         passed, timing_failure = False, str(raised)
     show_progress(steps, steps, "")
     machine = device, device_name(device), is_simulated(device), _system(), torch.__version__
-    return Report(*machine, passed, outcomes, timings, timing_failure)
+    return Report(*machine, passed, outcomes, timings, timing_failure, *_lowering(device))

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from .._extension.first_use import unchecked
-from .._extension.profile import DTYPE_NAMES, Profile, StockWin, built_in, use
+from .._extension.profile import DTYPE_NAMES, Profile, Rule, StockWin, built_in, use
 from .._extension.tuning import tuned
 from .._functional.explain import Plan
 from .._sdpa.fallback import RACED_TOKENS
@@ -22,11 +22,15 @@ _USUAL = _SHAPES[1]
 _HALF, _SINGLE = torch.float16, torch.float32
 _DECODE_ROWS = (0, 2, 4, 8, 16)
 _STOCK_MARGIN = 1.02
+_FOR_NO_CALL = {"min_rows": 2, "rows": 1}
 
 
 @dataclass(frozen=True)
 class Trial:
-    """Tunes the rule that `kernel` follows for the workloads, or with "threshold" the choice of kernel."""
+    """Tunes the rule that `kernel` follows for the workloads, or with "threshold" the choice of kernel.
+
+    With "lowering", it races the M5's tensor products against simdgroup_matrix.
+    """
 
     kernel: str
     title: str
@@ -60,6 +64,10 @@ def trials(device: str) -> list[Trial]:
         for name, dtype, storage in (("float32", _SINGLE, "dense"), ("int8", _HALF, "int8"))
     }
     chosen = [Trial("decode", f"decode, {name}", workloads) for name, workloads in caches.items()]
+    if device == "mps" and not torch.ops.fm_attn_internal.why_no_tensors(torch.device(device)):
+        for name, heads in named.items():  # before the tiles, so that the winner's are tuned
+            both = [Workload(heads, _HALF, prompt, prompt, trains=trains) for trains in (False, True)]
+            chosen += [Trial("lowering", f"tensors or not, {name}", both)]
     if device == "cuda":  # its profile has more rules than Apple's
         chosen += [Trial("decode", "decode, a short cache", [Workload(_USUAL, _HALF, keys) for keys in (64, 128)])]
         chosen += [Trial("decode", "decode, a large batch", [Workload(_USUAL, _HALF, 4096, batch=16)])]
@@ -88,6 +96,15 @@ def rule_followed(plan: Plan, kernel: str, profile: Profile) -> int:
     return [index for index, rule in enumerate(profile.rules) if rule["kernel"] == kernel][launch.rule]
 
 
+def _without_tensors(profile: Profile, head_size: int) -> Profile:
+    """The rules stay, for no call. A profile without them would leave the built-in ones in force."""
+
+    def applies(rule: Rule) -> bool:
+        return bool(rule["uses_tensors"] and rule["min_head_size"] <= head_size <= rule["head_size"])
+
+    return replace(profile, rules=tuple(rule | _FOR_NO_CALL if applies(rule) else rule for rule in profile.rules))
+
+
 def _run(trial: Trial, device: str, profile: Profile, defaults: Profile) -> tuple[Profile, Gain]:
     use(device, defaults)
     first = trial.workloads[0]
@@ -97,8 +114,13 @@ def _run(trial: Trial, device: str, profile: Profile, defaults: Profile) -> tupl
         limits = [(*profile.decode_rows[:which], rows, *profile.decode_rows[which + 1 :]) for rows in _DECODE_ROWS]
         profile = search.best(profile, [replace(profile, decode_rows=rows) for rows in limits])
         return profile, Gain(trial.title, *search.compare(defaults, profile))
+    if trial.kernel == "lowering":
+        search = Search(device, trial.workloads)
+        profile = search.best(profile, [_without_tensors(profile, first.heads[2])])
+        return profile, Gain(trial.title, *search.compare(defaults, profile))
     with tuned(decode_rows=64 if trial.kernel == "decode" else 0):
         search = Search(device, trial.workloads)
+        use(device, profile)
         profile = search.improve_rule(profile, rule_followed(search.timed[0].plan(), trial.kernel, profile))
         return profile, Gain(trial.title, *search.compare(defaults, profile))
 

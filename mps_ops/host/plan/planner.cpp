@@ -28,8 +28,8 @@ struct Tiles {
 Tiles count_tiles(const AttentionProblem& problem, const Library& library) {
   const AttentionParams& params = problem.params;
   const bool owns_keys = library.kernel == Kernel::backward_dkv;
-  const int across = problem.kv_heads *
-                     (owns_keys ? library.column_splits : ceil_div(problem.constants.value_dim, library.value_width));
+  const int across = problem.kv_heads * std::max(library.column_splits, 1) *
+                     ceil_div(problem.constants.value_dim, library.value_width);
   const int group = problem.constants.group_size, sequences = params.packing.sequences;
   const int rows = owns_keys ? problem.params.key_limit : params.tokens * group;
   const int full_tiles = ceil_div(rows, library.rows);
@@ -42,10 +42,12 @@ Tiles count_tiles(const AttentionProblem& problem, const Library& library) {
 }
 
 // Multiply-adds in one threadgroup. A few rows wait on memory as long as 16 would compute, and a gradient takes up to
-// twice the forward's products.
+// twice the forward's products. Matrix units count as twice as fast, which is half of what is reported.
 double products_of(const Library& library, int keys) {
   const bool is_forward = library.kernel == Kernel::decode || library.kernel == Kernel::prefill;
-  return (is_forward ? 1.0 : 2.0) * std::max(library.rows, 16) * (library.key_width + library.value_width) * keys;
+  const double rate = library.lowering == Lowering::tensor ? 2 : 1;
+  return (is_forward ? 1.0 : 2.0) / rate * std::max(library.rows, 16) * (library.key_width + library.value_width) *
+         keys;
 }
 
 int64_t resident_threadgroups(const Library& library, const Target& target) {

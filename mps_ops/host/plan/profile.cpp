@@ -53,6 +53,35 @@ const Profile& apple_profile() {
   return profile;
 }
 
+// Apple's profile, behind rules for the matrix units. None was timed. The tile is that of MLX and PyTorch: four
+// SIMD-groups of 16 rows, and 32 keys. About 6 SIMD-groups are reported to saturate a core, and the split target is
+// twice that, since ours also wait for their loads. All three kernels change lowering at the same head sizes, because
+// the backward needs the very scores that the forward had.
+const Profile& m5_profile() {
+  static const Profile profile = [] {
+    Profile made = apple_profile();
+    made.name = "m5";
+    const auto put_first = [&](Kernel kernel, Span head_sizes, int rows, int simdgroups) {
+      const TilingRule rule{.element_bytes = 2,
+                            .head_size = head_sizes.end,
+                            .rows = rows,
+                            .tiling = {16, simdgroups, 32, 2, 128, 12.8 / simdgroups, 128},
+                            .uses_tensors = true,
+                            .min_head_size = head_sizes.begin};
+      made.rules[kernel].insert(made.rules[kernel].begin(), rule);
+    };
+    for (const Span head_sizes : {Span{257, kMaxHeadSize}, Span{129, 256}, Span{65, 128}, Span{0, 64}}) {
+      put_first(Kernel::prefill, head_sizes, kAny, 4);
+      put_first(Kernel::prefill, head_sizes, 16, 1);
+      if (head_sizes.end > kMaxGradientHeadSize) continue;
+      put_first(Kernel::backward_dq, head_sizes, kAny, 4);
+      put_first(Kernel::backward_dkv, head_sizes, kAny, 4);
+    }
+    return made;
+  }();
+  return profile;
+}
+
 // Chosen on an H100 by the tuner's search and sweeps. Only `threadgroup_bytes` must hold elsewhere, so it is the
 // smallest of any supported NVIDIA GPU.
 const Profile& nvidia_profile() {

@@ -33,7 +33,8 @@ struct TilingRule {
   bool only_quantized = false;
   Span heads = {0, kAny};  // key/value heads in the whole batch
   int max_keys = kAny;
-  bool uses_wgmma = false;  // in place of the profile's own lowering. Such a rule is never for a quantized cache.
+  bool uses_wgmma = false;    // in place of the profile's own lowering. Such a rule is never for a quantized cache.
+  bool uses_tensors = false;  // likewise, for the matrix units of an M5
   int min_rows = 0;
   int min_keys = 0;
   int value_size = kAny;  // a bound on the values' head size alone
@@ -52,6 +53,7 @@ void for_each_field(Rule& rule, Visit visit) {
   visit("heads_below", rule.heads.end);
   visit("most_keys", rule.max_keys);
   visit("uses_wgmma", rule.uses_wgmma);
+  visit("uses_tensors", rule.uses_tensors);
   visit("min_rows", rule.min_rows);
   visit("min_keys", rule.min_keys);
   visit("value_size", rule.value_size);
@@ -90,9 +92,11 @@ struct Target {
   int cores;
   std::shared_ptr<const Profile> owner = {};  // of a profile that is not built in
   Variants on_trial = {};                     // in the check on first use, the plan must launch these very variants
+  bool allows_tensors = false;                // otherwise the rules that use them are passed over
 };
 
 const Profile& apple_profile();
+const Profile& m5_profile();
 const Profile& nvidia_profile();
 const Profile& hopper_profile();
 

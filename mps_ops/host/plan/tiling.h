@@ -46,7 +46,7 @@ inline int precision_of(const AttentionProblem& problem) {
 }
 
 // The number of the first rule that applies, or -1.
-inline int find_rule(const std::vector<TilingRule>& rules, const AttentionProblem& problem, int cores) {
+inline int find_rule(const std::vector<TilingRule>& rules, const AttentionProblem& problem, const Target& target) {
   const int64_t call_rows = int64_t(problem.batch) * problem.params.heads * problem.params.tokens;
   const auto rule = std::find_if(rules.begin(), rules.end(), [&](const TilingRule& rule) {
     const bool takes_format = problem.formats.is_quantized() ? !rule.uses_wgmma : !rule.only_quantized;
@@ -56,7 +56,7 @@ inline int find_rule(const std::vector<TilingRule>& rules, const AttentionProble
     const bool takes_lengths = rule.min_rows <= query_rows(problem) && query_rows(problem) <= rule.rows &&
                                rule.min_keys <= problem.live_keys && problem.live_keys <= rule.max_keys;
     return bytes_of(problem.element) <= rule.element_bytes && takes_format && takes_heads && takes_lengths &&
-           call_rows <= int64_t(rule.max_rows_per_core) * cores;
+           call_rows <= int64_t(rule.max_rows_per_core) * target.cores && (target.allows_tensors || !rule.uses_tensors);
   });
   return rule == rules.end() ? -1 : int(rule - rules.begin());
 }
@@ -133,6 +133,23 @@ inline Library with_loaders(Library library, const AttentionProblem& problem) {
   return library;
 }
 
+// Tensor products stage nothing. A SIMD-group has 16 rows, so it keeps only 128 columns of sums in all.
+inline Library tensor_library(Kernel kernel, const AttentionProblem& problem, const Tiling& tiling) {
+  constexpr int kMaxColumns = 128;
+  const Constants& sizes = problem.constants;
+  Library library = tiled_library(kernel, problem, tiling, Lowering::tensor);
+  const int value_splits = kernel == Kernel::prefill ? ceil_div(sizes.value_dim, kMaxColumns) : 1;
+  library.column_splits = kernel == Kernel::backward_dkv  ? ceil_div(2 * head_size(problem), kMaxColumns)
+                          : kernel == Kernel::backward_dq ? ceil_div(sizes.key_dim, kMaxColumns)
+                                                          : 1;
+  const int step = library.column_splits * kTensorColumns;
+  library.key_width = round_up(sizes.key_dim, step);
+  library.value_width =
+      round_up(ceil_div(sizes.value_dim, value_splits), kernel == Kernel::backward_dkv ? step : kTensorColumns);
+  library.threadgroup_bytes = kChunkBytes;
+  return library;
+}
+
 inline Library prefill_library(const AttentionProblem& problem, const Tiling& tiling, Lowering lowering) {
   Library library = tiled_library(Kernel::prefill, problem, tiling, lowering);
   const int column_splits = ceil_div(problem.constants.value_dim, kMaxOutputColumns);
@@ -168,6 +185,7 @@ inline Library library_of(Kernel kernel, const AttentionProblem& problem, const 
   const Tiling& tiling = rule.tiling;
   const Lowering lowering = rule.uses_wgmma ? Lowering::hopper : profile.lowering;
   if (kernel == Kernel::decode) return decode_library(problem, tiling);
+  if (rule.uses_tensors) return tensor_library(kernel, problem, tiling);
   if (kernel == Kernel::prefill) return prefill_library(problem, tiling, lowering);
   return gradient_library(kernel, problem, tiling, lowering);
 }
@@ -176,7 +194,7 @@ inline Library library_of(Kernel kernel, const AttentionProblem& problem, const 
 inline ChosenKernel choose_tiling(Kernel kernel, const AttentionProblem& problem, const Target& target) {
   const Profile& profile = target.profile;
   const std::vector<TilingRule>& rules = profile.rules.at(kernel);
-  const int rule = find_rule(rules, problem, target.cores);
+  const int rule = find_rule(rules, problem, target);
   TORCH_INTERNAL_ASSERT(rule >= 0, "the profile has no tiling for this call");
   const Library library = library_of(kernel, problem, rules[rule], profile);
   TORCH_CHECK(library.threadgroup_bytes <= profile.threadgroup_bytes, "fm_attn: this tiling takes ",
@@ -192,7 +210,7 @@ inline ChosenKernel choose_kernel(const AttentionProblem& problem, const Target&
   const bool has_many_rows =
       !problem.returns_splits && query_rows(problem) > profile.decode_rows[precision_of(problem)];
   const bool wants_tiles = problem.kernel ? problem.kernel == Kernel::prefill : has_many_rows;
-  const bool takes_tiles = wants_tiles && find_rule(profile.rules.at(Kernel::prefill), problem, target.cores) >= 0;
+  const bool takes_tiles = wants_tiles && find_rule(profile.rules.at(Kernel::prefill), problem, target) >= 0;
   return choose_tiling(takes_tiles ? Kernel::prefill : Kernel::decode, problem, target);
 }
 
@@ -222,6 +240,10 @@ inline void check_rule(Kernel kernel, const TilingRule& rule, const Profile& pro
     require(profile.lowering == Lowering::nvidia && !is_decode && rule.element_bytes == 2, "uses_wgmma");
     require(tiling.simdgroup_rows == 16 && tiling.keys >= 32 && tiling.buffers >= 2, "the tile for wgmma");
     require(tiling.registers >= 80 && (!is_prefill || tiling.buffers == 2), "the loaders' registers or buffers");
+  }
+  if (rule.uses_tensors) {
+    require(is_apple && !is_decode && rule.element_bytes == 2, "uses_tensors");
+    require(tiling.simdgroup_rows == 16 && tiling.keys >= 32 && tiling.buffers == 2, "the tile for tensor products");
   }
   const int max_buffers = is_decode ? kMaxDecodeRows : is_prefill && is_apple ? 2 : 4;
   require(is_power(tiling.keys, min_side, is_decode ? 16 : 128), "keys");

@@ -31,8 +31,8 @@ enum class Kernel : int {
 // A chunk only carries bits, for kv_append.
 enum class Type : int { float32, float16, bfloat16, chunk };
 
-// The instructions behind the tile verbs: simdgroup_matrix, mma.sync or wgmma.
-enum class Lowering : int { none, apple, nvidia, hopper };
+// The instructions behind the tile verbs: simdgroup_matrix, mma.sync, wgmma, or Metal 4's tensor products.
+enum class Lowering : int { none, apple, nvidia, hopper, tensor };
 
 // Whatever sizes storage. It reaches the source as macros, so each value is one compiled library.
 struct Library {
@@ -52,7 +52,7 @@ struct Library {
   int merge_rows = 0;      // that a round of decode's final merge takes from each lane
   int shared_buffer = 0;   // K and V are staged in turn, and not apart
   int fetches_ahead = 0;   // by a step: the backward into threadgroup memory, and NVIDIA's prefill into the GPU's cache
-  int column_splits = 0;   // of backward_dkv's columns
+  int column_splits = 0;   // of a gradient's columns
   int values_in_keys = 0;  // these two are described in cuda/device_hopper_stream.h
   int ones_in_values = 0;
   int skips_sums = 0;  // see kernels/forward/tile_softmax.h
@@ -112,7 +112,7 @@ inline const char* name_of(Type type) {
 }
 
 inline const char* name_of(Lowering lowering) {
-  constexpr const char* names[] = {"", "simdgroup_matrix", "mma.sync", "wgmma"};
+  constexpr const char* names[] = {"", "simdgroup_matrix", "mma.sync", "wgmma", "tensor"};
   return names[int(lowering)];
 }
 
@@ -168,7 +168,8 @@ inline std::string source_of(const Library& library) {
   const auto define = [&](const char* name, auto value) { source += c10::str("#define FM_", name, " ", value, "\n"); };
   define("KERNEL", name_of(library.kernel));
   define("ELEMENT", name_of(library.element));
-  define("APPLE_TILES", int(library.lowering == Lowering::apple));
+  define("APPLE_TILES", int(library.lowering == Lowering::apple || library.lowering == Lowering::tensor));
+  define("TENSOR_TILES", int(library.lowering == Lowering::tensor));
   define("PARTIAL", library.partial);
   define("KEY_FORMAT", library.formats.key);
   define("VALUE_FORMAT", library.formats.value);

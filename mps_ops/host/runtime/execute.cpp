@@ -75,10 +75,11 @@ at::Tensor terms_of(const at::Tensor& gradient, int splits) {
   return at::empty({sizes[0], sizes[1], sizes[2], splits, sizes[3]}, gradient.options().dtype(at::kFloat));
 }
 
-// Decode adds up q.k in another order than tiles do. Where scores are huge, that rounding would lose whole
-// probabilities, so its few rows are attended again.
-void redo_decode_on_tiles(BackwardCall& call, const Target& target) {
-  if (choose_kernel(problem_of(call.forward, call.results), target).library.kernel != Kernel::decode) return;
+// Decode, and tensor products that have since been given up, add up q.k in another order than the backward's tiles.
+// Where scores are huge, that rounding would lose whole probabilities, so those rows are attended again.
+void redo_forward_on_tiles(BackwardCall& call, const Target& target) {
+  const Kernel kernel = choose_kernel(problem_of(call.forward, call.results), target).library.kernel;
+  if (kernel != Kernel::decode && !have_tensors_failed()) return;
   const at::Device device = call.grad_out.device();
   for (at::Tensor* result : {&call.results.out, &call.results.row_max, &call.results.row_log_sum}) {
     *result = at::empty_like(*result, at::MemoryFormat::Contiguous);
@@ -94,13 +95,20 @@ void differentiate_on_gpu(BackwardCall& call, const Gradients& gradients, Varian
   const at::Device device = call.grad_out.device();
   Target target = target_for(device);
   target.on_trial = on_trial;
-  if (on_trial.empty()) redo_decode_on_tiles(call, target);
   const auto plan_if = [&](bool is_wanted, Kernel kernel) {
     return is_wanted ? plan_gradient(kernel, problem_of(kernel, call, gradients), target) : Plan();
   };
-  std::array plans = {plan_backward_rows(problem_of(Kernel::backward_rows, call, gradients)),
+  const auto plan_all = [&] {
+    return std::array{plan_backward_rows(problem_of(Kernel::backward_rows, call, gradients)),
                       plan_if(gradients.q.defined(), Kernel::backward_dq),
                       plan_if(gradients.k.defined() && gradients.k.numel() > 0, Kernel::backward_dkv)};
+  };
+  if (on_trial.empty()) {
+    if (target.allows_tensors) keeps_tensors(variants_of(plan_all()), device);
+    redo_forward_on_tiles(call, target);
+    target.allows_tensors = target.allows_tensors && !have_tensors_failed();
+  }
+  std::array plans = plan_all();
   if (on_trial.empty()) refuse(fault_in(variants_of(plans), device));
   auto& [rows, dq, dkv] = plans;
 

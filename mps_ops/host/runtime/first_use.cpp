@@ -34,6 +34,7 @@ struct Verdicts {
   std::unordered_map<TrialKey, Fault, ByBytes, ByBytes> found;
 };
 
+std::atomic<bool> tensors_failed = false;
 Verdicts& verdicts = *new Verdicts;  // never destroyed: other threads may still run while the process exits
 
 Fault recall_pass_or_try(const TrialKey& key, Variants variants, at::Device device) {
@@ -61,10 +62,13 @@ void warn(std::string message) {
   c10::Dispatcher::singleton().findSchemaOrThrow("fm_attn_internal::warn", "").callBoxed(stack);
 }
 
-Plan plan_around_faults(const AttentionProblem& problem, at::Device device, const Plan& before,
-                        Fault (*find_fault)(Variants, at::Device)) {
-  const Target target = target_for(device);
+Plan plan_around_faults(const AttentionProblem& problem, at::Device device, const Plan& before, FindFault find_fault) {
+  Target target = target_for(device);
   Plan plan = plan_attention(problem, target, before);
+  if (!keeps_tensors(variants_of(plan), device, find_fault)) {
+    target.allows_tensors = false;
+    plan = plan_attention(problem, target, before);
+  }
   const Fault fault = find_fault(variants_of(plan), device);
   if (!fault) return plan;
 
@@ -89,7 +93,38 @@ void set_first_use_check(std::string folder, std::vector<at::Device> devices) {
   }
 }
 
+// The tensors' lane layout can depend on how the program that loaded us was built, so no pass from another process
+// counts. One trial for each dtype shows it, since every kernel takes both kinds of product.
+Fault fault_in_tensor_layout(Type element, Variants variants, at::Device device) {
+  static std::array<std::atomic<bool>, size_t(Type::chunk)> confirmed = {};
+  if (confirmed[size_t(element)]) return {};
+  const std::lock_guard lock(verdicts.mutex);
+  try {
+    const Fault fault = fault_in_trials(variants, device);
+    confirmed[size_t(element)] = !fault;
+    return fault;
+  } catch (const BuildError& error) {
+    return error.what();
+  }
+}
+
 }  // namespace
+
+bool have_tensors_failed() { return tensors_failed; }
+
+bool keeps_tensors(Variants variants, at::Device device, FindFault find_fault) {
+  const auto uses_tensors = [](const Variant& variant) { return variant.library.lowering == Lowering::tensor; };
+  const Variant* user = std::find_if(variants.begin(), variants.end(), uses_tensors);
+  if (user == variants.end() || device.is_meta()) return true;
+  Fault fault = fault_in_tensor_layout(user->library.element, variants, device);
+  if (!fault) fault = find_fault(variants, device);
+  if (!fault) return !why_no_tensors(device);  // another thread may have found one
+  tensors_failed = true;
+  if (!rule_out_tensors(*fault)) return false;
+  warn(c10::str("torch_fm_attn uses simdgroup_matrix in place of this GPU's faster matrix units: ", *fault, ". ",
+                kRequestForReport));
+  return false;
+}
 
 Fault fault_in(Variants variants, at::Device device) {
   const auto needs_layout = [](const Variant& variant) { return variant.library.lowering == Lowering::apple; };

@@ -3,12 +3,22 @@
 
 #include <torch/library.h>
 
+#include <atomic>
 #include <mutex>
 
 namespace fm {
 namespace {
 
 std::array<Gpu*, c10::COMPILE_TIME_MAX_DEVICE_TYPES> back_ends = {};
+
+std::atomic<const std::string*> tensors_ruled_out = nullptr;  // never freed: other threads may be reading it
+
+// Every call asks, so this makes no string.
+bool allows_tensors(at::Device device) {
+  if (!device.is_mps() || tensors_ruled_out) return false;
+  static const bool qualifies = !gpu_for(device).why_no_tensors();
+  return qualifies;
+}
 
 // Process-wide departures from a GPU's own profile, for tests and sweeps. See `tuned` in Python.
 struct Tuning {
@@ -49,11 +59,11 @@ Profile with_settings(Profile profile, const std::map<std::string, double>& sett
 
 void set_tuning(std::string profile, c10::Dict<std::string, double> settings) {
   Tuning next;
-  for (const Profile* known : {&apple_profile(), &nvidia_profile(), &hopper_profile()}) {
+  for (const Profile* known : {&apple_profile(), &m5_profile(), &nvidia_profile(), &hopper_profile()}) {
     if (known->name == profile) next.profile = known;
   }
-  TORCH_CHECK_VALUE(next.profile || profile.empty(), "fm_attn: the profile is 'apple', 'nvidia' or 'hopper', not '",
-                    profile, "'");
+  TORCH_CHECK_VALUE(next.profile || profile.empty(),
+                    "fm_attn: the profile is 'apple', 'm5', 'nvidia' or 'hopper', not '", profile, "'");
   for (const auto& setting : settings) {
     const auto [name, value] = std::pair(setting.key(), setting.value());
     const bool may_be_zero = name == "decode_rows" || name == "min_rows" || name == "min_keys";
@@ -84,6 +94,16 @@ Gpu& gpu_for(at::Device device) {
   return *gpu;
 }
 
+Fault why_no_tensors(at::Device device) {
+  if (const std::string* reason = tensors_ruled_out) return *reason;
+  return gpu_for(device).why_no_tensors();
+}
+
+bool rule_out_tensors(std::string reason) {
+  const std::string* none = nullptr;
+  return !tensors_ruled_out && tensors_ruled_out.compare_exchange_strong(none, new std::string(std::move(reason)));
+}
+
 // The meta device stands for the GPU that the tuning describes.
 Target target_for(at::Device device) {
   std::unique_lock lock(tuning_mutex);
@@ -97,11 +117,14 @@ Target target_for(at::Device device) {
   TORCH_CHECK_VALUE(base.lowering == Lowering::apple || !device.is_mps(), "fm_attn: the ", base.name,
                     " profile cannot run on ", device);
   if (!current->settings.empty()) made = std::make_shared<Profile>(with_settings(base, current->settings));
-  return {made ? *made : base, current->cores.value_or(own.cores), made};
+  return {
+      made ? *made : base, current->cores.value_or(own.cores), made, {}, device.is_meta() || allows_tensors(device)};
 }
 
 TORCH_LIBRARY_FRAGMENT(fm_attn_internal, library) {
   library.def("tune(str profile, Dict(str, float) settings) -> ()", &set_tuning);
+  library.def("rule_out_tensors(str reason) -> bool", &rule_out_tensors);
+  library.def("why_no_tensors(Device device) -> str?", &why_no_tensors);
 }
 
 }  // namespace fm

@@ -41,6 +41,7 @@ class Gpu {
   virtual std::string name(at::Device device) = 0;
   virtual Target target(at::Device device) = 0;
   virtual std::string compiler_version() = 0;  // changes whenever the same source may compile to other code
+  virtual Fault why_no_tensors() { return "only Apple GPUs have them"; }  // by the chip and the system alone
 
   // Queues the launches on PyTorch's current stream, without waiting. If any fails to compile, none is queued.
   virtual void run(const Plan& plan, const Operands& operands, at::Device device) = 0;
@@ -50,6 +51,12 @@ class Gpu {
 bool register_gpu(at::DeviceType type, Gpu* gpu);
 
 Gpu& gpu_for(at::Device device);
+
+// Why Metal 4's tensor products are not used on that GPU, if they are not.
+Fault why_no_tensors(at::Device device);
+
+// For the rest of the process. Returns false if they were ruled out already.
+bool rule_out_tensors(std::string reason);
 
 // Null unless `python -m torch_fm_attn tune` made one for this very GPU.
 std::shared_ptr<const Profile> saved_profile_for(at::Device device);

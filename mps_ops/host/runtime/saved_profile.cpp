@@ -50,8 +50,8 @@ std::string built_in_json(c10::Device device) {
 TilingRule rule_from(const Fields& given) {
   // A file may leave these out, and format 1 has only the first.
   std::map<std::string, double> unread = {
-      {"most_keys", kAny},  {"uses_wgmma", 0},          {"min_rows", 0}, {"min_keys", 0}, {"value_size", kAny},
-      {"min_head_size", 0}, {"max_rows_per_core", kAny}};
+      {"most_keys", kAny}, {"uses_wgmma", 0},    {"uses_tensors", 0},  {"min_rows", 0},
+      {"min_keys", 0},     {"value_size", kAny}, {"min_head_size", 0}, {"max_rows_per_core", kAny}};
   for (const auto& field : given) unread[field.key()] = field.value();
   TilingRule rule = {};
   for_each_field(rule, [&](const char* name, auto& field) {
@@ -85,15 +85,15 @@ void use_profile(c10::Device device, std::string gpu, std::string file, std::vec
   saved_profiles[device.type()] = std::move(saved);
 }
 
-// The built-in rules stay behind the saved ones, so every call still finds one. Rules that were measured without wgmma
-// do not take calls away from it.
+// The built-in rules stay behind the saved ones, so every call still finds one. Rules that were measured without a
+// newer lowering do not take calls away from it.
 Profile merged(Profile profile, const SavedProfile& saved) {
-  const auto uses_wgmma = [](const TilingRule& rule) { return rule.uses_wgmma; };
+  const auto is_newer = [](const TilingRule& rule) { return rule.uses_wgmma || rule.uses_tensors; };
   profile.decode_rows = saved.decode_rows;
   for (const auto& [kernel, own] : saved.rules) {
     std::vector<TilingRule>& rules = profile.rules[kernel];
-    const bool knows_wgmma = std::any_of(own.begin(), own.end(), uses_wgmma);
-    rules.insert(knows_wgmma ? rules.begin() : std::find_if_not(rules.begin(), rules.end(), uses_wgmma), own.begin(),
+    const bool knows_newer = std::any_of(own.begin(), own.end(), is_newer);
+    rules.insert(knows_newer ? rules.begin() : std::find_if_not(rules.begin(), rules.end(), is_newer), own.begin(),
                  own.end());
   }
   return profile;

@@ -214,6 +214,9 @@ static_assert(sizeof(AppendParams) == 16 + 8 * 32 + 2 * 16 + 10 * 4, "AppendPara
 // Tiles are made of square blocks of this size.
 FM_CONST int kBlock = 8;
 
+// Those of one tensor product on an M5.
+FM_CONST int kTensorColumns = 32;
+
 // The columns of a row that a decode lane holds: 8, or more where a whole SIMD-group would not span the row.
 FM_FUNC constexpr int lane_columns(int width) { return max_of(width / kSimdWidth, 8); }
 

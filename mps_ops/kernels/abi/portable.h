@@ -4,6 +4,11 @@
 
 #ifdef FM_KERNEL
 #include <metal_stdlib>
+#if FM_TENSOR_TILES  // first, so that none of our names can reach into them
+#include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>
+
+#include <metal_tensor>
+#endif
 #define FM_FUNC METAL_FUNC
 #define FM_CONST static constant constexpr const
 #else

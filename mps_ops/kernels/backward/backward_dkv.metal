@@ -1,11 +1,8 @@
 // The gradients of the keys and values. One threadgroup takes a tile of keys through the query rows that see them. The
 // rows pack the whole query group, so its sum needs no atomics and always has the same order.
 #include "kernels/backward/key_work.h"
-#include "kernels/backward/pair_stage.h"
+#include "kernels/backward/pair_stream.h"
 #include "kernels/backward/tile_gradient.h"
-
-FM_CONST int kKeySplitWidth = kKeyWidth / kColumnSplits;
-FM_CONST int kValueSplitWidth = kValueWidth / kColumnSplits;
 
 // Applies one of scoring.h's rules to a tile whose rows are keys, and whose columns start at query row `first`.
 template <typename Rule>
@@ -17,10 +14,10 @@ FM_FUNC void apply_turned(thread ScoreTile& scores, const thread Work& work, int
 }
 
 // The whole SIMD-group calls this together.
-FM_FUNC bool is_plain(const thread KeyWork& key_work, int first, const threadgroup RowRecord* records, uint lane) {
+FM_FUNC bool is_plain(const thread KeyWork& key_work, int first, StepRecords records, uint lane) {
   bool plain = !key_work.must_read_mask(first) && slope_storage == kAbsent && !key_work.has_edge(first);
   FM_EACH (turn, ceil_div(kStepRows, kSimdWidth)) {
-    const RowRecord record = records[(turn * kSimdWidth + int(lane)) % kStepRows];
+    const RowRecord record = records.at((turn * kSimdWidth + int(lane)) % kStepRows);
     plain = plain && record.has_offset();
   }
   return simd_all(plain);
@@ -32,7 +29,7 @@ struct TermTiles {
 };
 
 template <bool IsPlain>
-FM_FUNC TermTiles differentiate_tile(const thread PairProducts& products, const threadgroup RowRecord* records,
+FM_FUNC TermTiles differentiate_tile(const thread PairProducts& products, StepRecords records,
                                      const thread KeyWork& key_work, int first, TileLane place) {
   const thread Work& work = key_work.work;
   const ScoreTile scores = scores_of(products.scores, work);
@@ -44,7 +41,7 @@ FM_FUNC TermTiles differentiate_tile(const thread PairProducts& products, const 
   }
   TermTiles tiles;
   FM_EACH (nth, ScoreTile::kHeld) {
-    const RowRecord record = records[place.column(nth)];
+    const RowRecord record = records.at(place.column(nth));
     FM_EACH (key, kLaneRows) {
       const Terms terms = differentiate<IsPlain>(scores.at(key, nth), biased.at(key, nth),
                                                  products.grad_weights.at(key, nth), record, place.row(key), work);
@@ -81,8 +78,8 @@ FM_FUNC TermTiles differentiate_tile(const thread PairProducts& products, const 
     const PairProducts products = stream.multiply(first);
     const TermTiles terms = plain ? differentiate_tile<true>(products, stream.records(), key_work, first, place)
                                   : differentiate_tile<false>(products, stream.records(), key_work, first, place);
-    key_sum.add(terms.grad_products, stream.keylike().from_column(key_work.column_split * kKeySplitWidth), lane);
-    value_sum.add(terms.weights, stream.valuelike(first).from_column(key_work.column_split * kValueSplitWidth), lane);
+    key_sum.add(terms.grad_products, stream.keylike().from_column(work.column_split * kKeySplitWidth), lane);
+    value_sum.add(terms.weights, stream.valuelike(first).from_column(work.column_split * kValueSplitWidth), lane);
     await_product(key_sum.tile);
     await_product(value_sum.tile);
   }
@@ -94,9 +91,8 @@ FM_FUNC TermTiles differentiate_tile(const thread PairProducts& products, const 
     const bool is_present = slot < key_work.slots.end;
     const OutputRow key_row = output_row(grad_k, params.out, work, work.kv_head, slot, key_dim);
     const OutputRow value_row = output_row(grad_v, params.grad_v, work, work.kv_head, slot, value_dim);
-    key_sum.store(key_row.from_column(key_work.column_split * kKeySplitWidth), is_present, block, params.score.scale,
-                  work, place);
-    value_sum.store(value_row.from_column(key_work.column_split * kValueSplitWidth), is_present, block, 1.0f, work,
-                    place);
+    key_sum.store(key_row.from_column(work.column_split * kKeySplitWidth), is_present, block, params.score.scale, work,
+                  place);
+    value_sum.store(value_row.from_column(work.column_split * kValueSplitWidth), is_present, block, 1.0f, work, place);
   }
 }

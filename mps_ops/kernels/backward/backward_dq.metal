@@ -1,6 +1,6 @@
 // The gradient of the queries, and on request that of the logits. One threadgroup takes a tile of query rows through
 // the keys that they see, as prefill does, and computes each tile of probabilities anew.
-#include "kernels/backward/pair_stage.h"
+#include "kernels/backward/pair_stream.h"
 #include "kernels/backward/tile_gradient.h"
 
 struct OwnRecords {
@@ -34,7 +34,7 @@ FM_FUNC ScoreTile differentiate_tile(const thread PairProducts& products, const 
       const Terms terms = differentiate<IsPlain>(scores.at(row, nth), biased.at(row, nth),
                                                  products.grad_weights.at(row, nth), records.of[row], key, work);
       grad_products.set(row, nth, terms.grad_product);
-      if (stores_grad_logits != 0 && place.row(row) < work.rows.end && work.keys.holds(key)) {
+      if (stores_grad_logits != 0 && work.column_split == 0 && place.row(row) < work.rows.end && work.keys.holds(key)) {
         grad_logits[int64_t(work.flat_row(place.row(row))) * band_keys + key - first_of_band] = terms.grad_logit;
       }
     }
@@ -56,7 +56,8 @@ FM_FUNC ScoreTile differentiate_tile(const thread PairProducts& products, const 
   const PairRows<QueryRows> own = {work.query_rows(q), work.rows_in(grad_out, params.grad_out, value_dim)};
   const PairRows<KeyRows> streamed = {work.key_rows(k), work.value_rows(v)};
   PairStream<KeyRows, NoRecords> stream(staging, streamed, NoRecords{}, simdgroup, lane);
-  GradientSum<kKeyWidth> sum;
+  GradientSum<kKeySplitWidth> sum;
+  const int first_column = work.column_split * kKeySplitWidth;
 
   int first = work.first_step();
   stream.start(own, work.rows.begin, first, first < work.keys.end);
@@ -69,7 +70,7 @@ FM_FUNC ScoreTile differentiate_tile(const thread PairProducts& products, const 
         may_be_plain && !needs_rules(work, first)
             ? differentiate_tile<true>(products, own_records, grad_logits, work, first, place)
             : differentiate_tile<false>(products, own_records, grad_logits, work, first, place);
-    sum.add(grad_products, stream.keylike(), lane);
+    sum.add(grad_products, stream.keylike().from_column(first_column), lane);
     await_product(sum.tile);
   }
   stream.finish();
@@ -79,6 +80,6 @@ FM_FUNC ScoreTile differentiate_tile(const thread PairProducts& products, const 
     const int row = place.row(block);
     const OutputRow destination =
         output_row(grad_q, params.out, work, work.head_of(row), work.first_token + token_of(row), key_dim);
-    sum.store(destination, row < work.rows.end, block, params.score.scale, work, place);
+    sum.store(destination.from_column(first_column), row < work.rows.end, block, params.score.scale, work, place);
   }
 }

@@ -7,14 +7,10 @@
 FM_CONST int kOwnKeys = kRows;
 FM_CONST int kStepRows = kStepKeys;
 
-// Gradients too wide for the registers are cut into column splits, each of which computes the scores anew.
-FM_CONST int kColumnSplits = FM_COLUMN_SPLITS;
-
 struct KeyWork {
   Work work;         // its rows start on a whole step, and its keys are the stored ones among the slots
   Span slots;        // those whose gradients are written; empty for a packed sequence's spare tile
   Span common_rows;  // those that see every one of kOwnKeys keys
-  int column_split;
 
   // A step is named by its first row. The whole SIMD-group calls these together.
   FM_FUNC int first_step(uint lane) const { return shown_step_from(work.rows.begin, lane); }
@@ -60,11 +56,11 @@ FM_FUNC KeyWork find_key_work(const constant AttentionParams& params, OptionalIn
   const Span whole_tile = Span{first_slot, first_slot + kOwnKeys};
 
   KeyWork key_work;
-  key_work.column_split = group.x - kv_head * kColumnSplits;
   key_work.slots = overlap(whole_tile, owner.slots);
   key_work.common_rows = rows_of(visibility.tokens_seeing_all(whole_tile), owner.sequence.tokens);
 
   Work work = work_on(params, inputs, owner.sequence, group.z, kv_head, 0);
+  work.column_split = group.x - kv_head * kColumnSplits;
   work.split = kPartial ? group.y - tile * params.splits : 0;
   work.keys = overlap(key_work.slots, visibility.stored);
   work.rows = rows_of(visibility.tokens_seeing_any(work.keys), owner.sequence.tokens);

@@ -46,3 +46,6 @@ struct RecordRows {
     return ChunkSource{base + (first + ahead), first + ahead < end};
   }
 };
+
+// For a stream of keys, which come with no records.
+struct NoRecords {};

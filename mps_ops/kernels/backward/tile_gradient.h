@@ -48,8 +48,8 @@ struct GradientSum {
   }
 
   // Await the tile's product before the rows' buffer is used again.
-  template <int Width>
-  FM_FUNC void add(const thread ScoreTile& terms, StagedRows<Width> rows, uint lane) {
+  template <typename Rows>
+  FM_FUNC void add(const thread ScoreTile& terms, Rows rows, uint lane) {
     Weights weights;
     weights.of_keys = terms;
     FM_EACH (row, kLaneRows) {

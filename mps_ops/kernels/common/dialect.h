@@ -39,3 +39,6 @@ FM_FUNC Group place_in_grid(const constant Group& origin, uint3 group_in_dispatc
 }
 
 FM_FUNC void sync_threadgroup() { threadgroup_barrier(mem_flags::mem_threadgroup); }
+
+// Keeps the compiler from hoisting every load of an unrolled product to its top, which would spill.
+FM_FUNC void scheduling_fence() { simdgroup_barrier(mem_flags::mem_none); }

@@ -11,6 +11,11 @@ FM_CONST int kValueWidth = FM_VALUE_WIDTH;
 // In backward_dkv, the keys and the query rows swap roles.
 FM_CONST bool kOwnsKeys = FM_OWNS_KEYS != 0;
 
+// Gradients too wide for the registers are cut into column splits, each of which computes the scores anew.
+FM_CONST int kColumnSplits = FM_COLUMN_SPLITS > 1 ? FM_COLUMN_SPLITS : 1;
+FM_CONST int kKeySplitWidth = kKeyWidth / kColumnSplits;
+FM_CONST int kValueSplitWidth = kValueWidth / kColumnSplits;
+
 // A partial result is one split's state, for reduce to merge, or its term of a gradient.
 FM_CONST bool kPartial = FM_PARTIAL != 0;
 #if FM_PARTIAL

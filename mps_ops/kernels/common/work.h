@@ -52,6 +52,7 @@ struct Work {
   int sequence;
   int kv_head;
   int split;
+  int column_split;  // of a gradient
   int first_token;   // of the sequence, in q and the results
   int first_column;  // of the values and the output
   Span rows;         // empty for a packed sequence's spare tile
@@ -155,6 +156,7 @@ FM_FUNC Work work_on(const constant AttentionParams& params, OptionalInputs inpu
   work.kv_head = kv_head;
   work.first_token = sequence.tokens.begin;
   work.first_column = 0;
+  work.column_split = 0;
   work.visibility = sequence.visibility;
   work.common_keys = Span{0, 0};
   work.labels = Labels{
@@ -170,7 +172,7 @@ FM_FUNC Work work_on(const constant AttentionParams& params, OptionalInputs inpu
 FM_FUNC Work find_work(const constant AttentionParams& params, OptionalInputs inputs, uint3 group_in_dispatch,
                        uint lane, int alignment) {
   const Group group = place_in_grid(params.origin, group_in_dispatch);
-  const int column_splits = ceil_div(int(value_dim), kValueWidth);
+  const int column_splits = kColumnSplits * ceil_div(int(value_dim), kValueWidth);  // at most one factor is above 1
   const int kv_head = int(uint(group.x) / uint(column_splits));
   const int split = kPartial ? int(uint(group.y) / uint(params.row_tiles)) : 0;
   // Later rows see more keys. Starting them first leaves the short tiles to fill the GPU's last gaps.
@@ -181,7 +183,8 @@ FM_FUNC Work find_work(const constant AttentionParams& params, OptionalInputs in
 
   Work work = work_on(params, inputs, sequence, group.z, kv_head, tile);
   work.split = split;
-  work.first_column = (group.x - kv_head * column_splits) * kValueWidth;
+  if (kColumnSplits > 1) work.column_split = group.x - kv_head * column_splits;
+  if (kColumnSplits == 1) work.first_column = (group.x - kv_head * column_splits) * kValueWidth;
   work.rows = Span{first_row, min(first_row + kRows, sequence.tokens.size() * group_size)};
   const Span tokens = Span{token_of(first_row), token_of(max(work.rows.end - 1, first_row)) + 1};
   const Span seen = work.visibility.keys_of_any(tokens);

@@ -4,7 +4,7 @@
 #include "kernels/common/results.h"
 #include "kernels/mma/tile_scores.h"
 
-// On tensor cores, the output's last columns already sum the weights. Only the lse, sinks, dropout and splits need the
+// On NVIDIA, the output's last columns already sum the weights. Only the lse, sinks, dropout and splits need the
 // float32 sum as well.
 FM_CONST bool kSkipsSums = FM_SKIPS_SUMS != 0;
 

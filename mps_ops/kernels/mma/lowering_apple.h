@@ -54,9 +54,6 @@ FM_FUNC float2 block_multiply_add(float2 sum, LeftBlock left, ElementBlock right
   return float2(after.thread_elements()[0], after.thread_elements()[1]);
 }
 
-// Keeps the compiler from hoisting every load of an unrolled product to its top, which would spill.
-FM_FUNC void scheduling_fence() { simdgroup_barrier(mem_flags::mem_none); }
-
 template <int Width>
 FM_FUNC ScoreTile multiply_transposed(StagedRows<Width> queries, StagedRows<Width> keys, uint) {
   ScoreTile products;

@@ -1,40 +1,7 @@
-// Threadgroup memory in the backward. A threadgroup owns a pair of tiles, which it stages once, and meets a stream of
-// other pairs. One tile of a pair is as wide as the keys and the other as the values: (q, grad_out) or (k, v).
+// The PairStream that stages each tile in threadgroup memory.
 #pragma once
 
-#include "kernels/backward/row_record.h"
-#include "kernels/mma/stage.h"
-
-template <typename Source>
-struct PairRows {
-  Source keylike;
-  Source valuelike;
-};
-
-// Of the owned pair and the current one.
-struct PairProducts {
-  ScoreTile scores;        // q . k
-  ScoreTile grad_weights;  // grad_out . v
-};
-
-// For a stream of keys, which come with no records.
-struct NoRecords {};
-
-FM_FUNC void send_records(threadgroup Chunk*, NoRecords, int, uint) {}
-
-FM_FUNC void send_records(threadgroup Chunk* to, RecordRows records, int first, uint thread_index) {
-  FM_EACH (turn, ceil_div(kStepKeys, kLoadingThreads)) {
-    const int row = turn * kLoadingThreads + int(thread_index);
-    if (row >= kStepKeys) continue;
-    Transfer transfer;
-    transfer.start(to + row, records.at(first, row, 0));
-    transfer.finish(to + row);
-  }
-}
-
-#if FM_LOADING_SIMDGROUPS
-#include <nvidia_stream>
-#else
+#include "kernels/backward/staged_records.h"
 
 static_assert(kRows == kSimdgroups * kSimdgroupRows, "each SIMD-group has rows of its own");
 
@@ -99,9 +66,7 @@ struct PairStream {
   }
 
   FM_FUNC StagedKeys keylike() const { return StagedKeys{buffer(turn)}; }
-  FM_FUNC const threadgroup RowRecord* records() const {
-    return reinterpret_cast<const threadgroup RowRecord*>(buffer(turn) + kStepRecordsOffset);
-  }
+  FM_FUNC StepRecords records() const { return StepRecords{buffer(turn) + kStepRecordsOffset}; }
 
   // Where the tiles share a buffer, this ends the use of the key-like one.
   FM_FUNC StagedValues valuelike(int first) const {
@@ -141,7 +106,3 @@ struct PairStream {
     sync_threadgroup();
   }
 };
-
-#endif
-
-static_assert(sizeof(StagingArea) == FM_THREADGROUP_BYTES, "the planner counts threadgroup memory differently");
