@@ -41,7 +41,8 @@ ifeq ($(shell uname -sm),Linux x86_64)
 simulated-suite = $(call in-environment,$(1)) tests/simulate $(PYTEST) -m "mps and $(2)"
 
 # Side by side, since each of these alone leaves cores idle.
-test: .venv/test-installed
+test: .venv/run-installed
+	$(MAKE) --no-print-directory --output-sync=target -j 3 .venv/test-installed $(APPLE_PACKAGES)
 	$(MAKE) --no-print-directory --output-sync=target -j 3 lint test-simulated test-native
 
 # One test reads a kernel from that wheel.

@@ -26,7 +26,7 @@ from simulator import planting
 
 pytestmark = pytest.mark.mps
 
-ROWS_4_TO_7 = "if (block_row_of(lane) >= 4) {0}.runs[0][0][0] += 0.5f;"
+ROWS_4_TO_7 = "if (place.first_row % 8 >= 4) {0}.runs[0][0][0] += 0.5f;"
 
 # A statement of each kernel, and what goes wrong after it. None is a fault that the simulator itself would report.
 MISCOMPILES = {
@@ -143,7 +143,7 @@ def explained_prompt():
         assert fa.explain(*(given.to("mps") for given in inputs_for(20))).launches[0].kernel == "decode"
 
 
-@pytest.mark.parametrize("workload", [explained_prompt, cache_prompt, compiled_prompt, training])
+@pytest.mark.parametrize("workload", [explained_prompt, cache_prompt, compiled_prompt, long_case(training)])
 def test_faulty_tiles_step_down_with_one_warning(tmp_path, workload):
     (warning,) = in_fresh_process(run, tmp_path, "prefill", workload)
     assert "slower decode kernel" in warning and "prefill<half" in warning and "Please report" in warning
@@ -156,7 +156,8 @@ def test_faulty_tiles_step_down_with_one_warning(tmp_path, workload):
         ("reduce", split_decode),
         ("kv_append", cache_prompt),
         ("mask_blocks", masked_decode),
-        *((f"backward_{part}", training) for part in ("rows", "dq", "dkv")),
+        ("backward_dkv", training),
+        *(long_case(f"backward_{part}", training) for part in ("rows", "dq")),
     ],
 )
 def test_a_kernel_with_no_simpler_one_is_refused_in_every_process(tmp_path, kernel, workload):

@@ -28,7 +28,7 @@ from simulator import planting
 pytestmark = pytest.mark.mps
 
 M5 = {"FM_ATTN_SIMULATED_CHIP": "M5", "FM_ATTN_SIMULATED_MACOS": "27"}
-QUICK = ("masked prefill", "paged prefill", "int8 ring", "wide backward", "packed backward")
+QUICK = ("masked prefill", "packed backward")
 
 
 def start_and_run(environment, workload, *arguments):
@@ -100,7 +100,7 @@ def test_float32_stays_on_simdgroup_matrix():
         ("FM_ATTN_SIMULATED_TENSOR_LAYOUT", "M1", "elements of the output wrong", True),
         ("FM_ATTN_SIMULATED_TENSOR_HEADER", "broken", "Metal could not build prefill", True),
         ("FM_ATTN_SIMULATED_MACOS", "26.1", "they need macOS 26.2, and this is 26.1", False),
-        ("FM_ATTN_SIMULATED_MACOS", "16.0", "Metal could not build prefill", True),  # as macOS 26 may call itself
+        long_case("FM_ATTN_SIMULATED_MACOS", "16.0", "Metal could not build prefill", True),  # macOS 26 may say so
         ("FM_ATTN_SIMULATED_CHIP", "M4", "this GPU has no matrix units", False),
         ("FM_ATTN_METAL_4", "0", "FM_ATTN_METAL_4 is 0", False),
     ],

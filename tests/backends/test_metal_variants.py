@@ -1,7 +1,7 @@
 """Every kind of library that Apple's profile can choose is legal Metal."""
 
 import pytest
-from support import ROOT, SIMULATED
+from support import ROOT, SIMULATED, long_case
 from variants import covering_sources, macros_of, metal_version_of
 
 SHARDS = 4  # so that test workers share the compilations
@@ -20,10 +20,11 @@ def test_the_covering_set_has_every_kernel(sources):
 @pytest.mark.mps
 @pytest.mark.skipif(not SIMULATED, reason="needs the simulator's front end: use tests/simulate")
 @pytest.mark.parametrize("shard", range(SHARDS))
-def test_the_covering_set_passes_the_strict_front_end(sources, shard):
+@pytest.mark.parametrize("version", [310, long_case(400)])
+def test_the_covering_set_passes_the_strict_front_end(sources, version, shard):
     from simulator.compiler import CompileError, check_source
 
-    for source in sources[shard::SHARDS]:
-        check_source(source, metal_version_of(source))
+    for source in [source for source in sources if metal_version_of(source) == version][shard::SHARDS]:
+        check_source(source, version)
     with pytest.raises(CompileError, match="static"):
-        check_source(source + "void planted() { static int x; }", metal_version_of(source))
+        check_source(source + "void planted() { static int x; }", version)
