@@ -39,8 +39,9 @@ def by_threadgroups(device: str) -> Iterator[Row]:
 
 
 def apple_profile_on_nvidia(device: str) -> Iterator[Row]:
-    """An NVIDIA core holds two of Apple's decode threadgroups. Apple's matrix products are emulated with shuffles."""
-    tunings: dict[str, dict[str, Any]] = {"NVIDIA's": {}, "Apple's": {"profile": "apple", "threadgroups_per_core": 2}}
+    """An NVIDIA core holds four of Apple's decode threadgroups. Apple's matrix products are emulated with shuffles."""
+    apples = {"profile": "apple", "threadgroups_per_core": 4, "decode_rows": 8}
+    tunings: dict[str, dict[str, Any]] = {"NVIDIA's": {}, "Apple's": apples}
     ratios = []
     for workload in gpu_decodes(HALF):
         times = _time_each(workload, device, tunings)

@@ -81,9 +81,7 @@ def _apple_launches(explain: Any, heads: tuple[int, int, int], tokens: int, dtyp
 
 def compiled_registers(device: str) -> Iterator[Row]:
     """Under ptxas, which is only a rough proxy for Apple's compiler."""
-    for heads, tokens in (
-        (heads, tokens) for heads in SHAPES for tokens in (1, 4096) if tokens == 1 or heads[2] <= 128
-    ):
+    for heads, tokens in ((heads, tokens) for heads in SHAPES for tokens in (1, 4096)):
         (launch,) = _apple_launches(_internal.explain, heads, tokens, HALF)
         report = _internal.compile_for_cuda(launch.variant, 90)
         used, spilled = (
@@ -95,17 +93,22 @@ def compiled_registers(device: str) -> Iterator[Row]:
         )
 
 
+def _registers_of(launch: Launch, dtype: torch.dtype) -> int:
+    """A lane has two elements of each 8 x 8 block: of the sums, the score tiles, its own rows and three operands."""
+    macros = re.findall(r"#define FM_(\w+) (\d+)", _internal.metal_source(launch.variant))
+    size = {name: int(value) for name, value in macros}
+    columns = size["KEY_WIDTH"] // size["HEAD_SLICES"]
+    operands = 1 if launch.kernel == "prefill" else 2
+    sums = 2 * columns if launch.kernel == "backward_dkv" else columns
+    own = size["ROWS_IN_REGISTERS"] * operands * columns * dtype.itemsize // 4
+    return size["SIMDGROUP_ROWS"] * (sums + own + operands * launch.tile_keys + 3 * 8) // 32
+
+
 def counted_registers(device: str) -> Iterator[Row]:
-    """A lane holds two floats of each 8 x 8 block: of the sums, of the score tiles, and of three operands."""
     for dtype, (_, _, dim) in ((dtype, heads) for dtype in (HALF, SINGLE) for heads in SHAPES):
-        launches = [
-            launch
+        figures = [
+            Figure(launch.kernel, _registers_of(launch, dtype), at_most=96)
             for explain in (_internal.explain, _internal.explain_backward)
             for launch in _apple_launches(explain, (32, 8, dim), 4096, dtype)
         ]
-        figures = []
-        for launch in launches:
-            sums = 2 * dim // (launch.grid[0] // 8) if launch.kernel == "backward_dkv" else dim
-            columns = sums + launch.tile_keys * (1 if launch.kernel == "prefill" else 2) + 3 * 8
-            figures.append(Figure(launch.kernel, launch.tile_rows * columns // launch.threads, at_most=96))
         yield Row(f"{dtype!s:13} D={dim:<3}", figures)

@@ -22,7 +22,7 @@ internal = torch.ops.fm_attn_internal
 HEAD_SIZES = range(16, 577, 16)  # a size between two of these takes the library of the larger
 # Those that reach each tiling of the profile, each width of decode, unequal widths and a partial column split.
 TELLING_HEAD_SIZES = [(16, 16), (64, 64), (80, 128), (256, 192), (512, 512), (576, 304)]
-ROW_COUNTS = (1, 2, 4, 8, 9)
+ROW_COUNTS = (1, 2, 4, 8, 9, 17)
 
 
 def _meta(*shape, dtype):
@@ -80,6 +80,7 @@ def _traits(source):
     kernel, element = (macros["KERNEL"], macros["TENSOR_TILES"]), macros["ELEMENT"]
     alone = {(kernel, name, value) for name, value in macros.items() if name != "THREADGROUP_BYTES"}
     paths = ("PARTIAL", "KEY_FORMAT", "VALUE_FORMAT", "MERGE_ROWS", "SHARED_BUFFER", "FETCHES_AHEAD", "SIMDGROUP_ROWS")
+    paths += ("ROWS_IN_REGISTERS", "HEAD_SLICES")
     return alone | {(kernel, element, name, macros[name]) for name in paths}
 
 

@@ -62,7 +62,7 @@ struct KeyValueStream {
         first_column(kValuesInKeys ? work.first_column : 0),
         has_rows(simdgroup < kWorkingSimdgroups) {}
 
-  FM_FUNC void start(const Work& work, QueryRows query_rows, int first, uint) {
+  FM_FUNC void start(const Work& work, QueryRows query_rows, int first) {
     if (has_rows || first >= work.keys.end) return;
     area.key_queue.await_release(step - 1);  // the workers have then finished with the last place's queries
     send<kRows>(queries, query_rows, work.rows.begin);

@@ -43,6 +43,18 @@ def test_head_sizes(device, dim, value_dim, dtype):
     check_gradients(device, *inputs, causal=True)
 
 
+@pytest.mark.parametrize("option", ["causal", "mask", "packed"])
+def test_splits_that_take_turns(gpu, option):
+    """One core is full without splits, so each has a launch of its own."""
+    with tuned(cores=1, threadgroups_per_core=1, splits=3):
+        if option == "packed":
+            counts = [150, 0, 9], [140, 5, 0]
+            check_packed_gradients(gpu, *packed_inputs((2, 1, 64), *counts, 20, peaked=True), *counts, causal=True)
+        else:
+            options = {"causal": True} if option == "causal" else {"mask": uniform(140, 150)}
+            check_gradients(gpu, *make_inputs((1, 1, 64), 140, 150, batch=1, peaked=True), **options)
+
+
 @pytest.mark.parametrize("group", [1, 5, 8, 33])
 def test_a_group_sums_into_its_keys_and_values(any_split, group):
     check_gradients(any_split, *make_inputs((2 * group, 2, 64), 5, 37, dtype=torch.float16, peaked=True), causal=True)

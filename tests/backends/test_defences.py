@@ -36,7 +36,8 @@ def decode_then_prefill(setting, value):
     ("setting", "value", "decode", "prefill"),
     [
         ("MACOS", "14", "True", "True"),
-        ("MAX_THREADS", "128", "allows only 128 threads in a threadgroup of decode", "True"),
+        ("MAX_THREADS", "128", "True", "True"),
+        ("MAX_THREADS", "64", "only 64 threads in a threadgroup of decode", "64 threads in a threadgroup of prefill"),
         ("SIMD_WIDTH", "64", "but this GPU's have 64", "but this GPU's have 64"),
     ],
 )

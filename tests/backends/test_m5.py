@@ -146,7 +146,11 @@ def test_the_check_on_first_use_covers_a_later_kernel(tmp_path):
 
 
 def short_report():
-    _check.CASES, _check.GRADIENT_CASES, _check.DTYPES = CASES[2:3], (), [torch.float16]
+    _check.CASES, _check.GRADIENT_CASES, _check.DTYPES = (
+        [case for case in CASES if case.name == "prefill"],
+        (),
+        [torch.float16],
+    )
     return str(_check.check("mps"))
 
 

@@ -77,7 +77,7 @@ def test_splits_leave_no_thin_last_wave(heads, batch, keys, splits):
 
 def test_apple_fills_every_wave_to_its_split_target():
     with tuned("apple", cores=10):
-        assert plan((32, 8, 128), 1, 4096, batch=3).launches[0].grid == (8, 4, 3)
+        assert plan((32, 8, 128), 1, 4096, batch=5).launches[0].grid == (8, 3, 5)
 
 
 @pytest.mark.parametrize(("batch", "tokens", "keys"), [(0, 9, 300), (1, 0, 300), (1, 300, 0)])
@@ -98,10 +98,44 @@ def test_a_long_backward_is_cut_into_command_buffers():
     assert min(dq.command_buffers, dkv.command_buffers) > 16
 
 
-@pytest.mark.parametrize(("cores", "keys", "splits"), [(10, 16, 1), (10, 128, 8), (10, 4096, 16), (40, 4096, 64)])
-def test_apples_decode_aims_at_32_threadgroups_for_10_cores(cores, keys, splits):
+@pytest.mark.parametrize(("cores", "keys", "splits"), [(10, 32, 1), (10, 128, 4), (10, 3840, 30), (40, 3840, 120)])
+def test_apples_decode_aims_at_24_simdgroups_a_core(cores, keys, splits):
     with tuned("apple", cores=cores):
-        assert plan((16, 2, 256), 1, keys).launches[0].grid == (2, splits, 1)
+        launch = plan((8, 2, 256), 1, keys).launches[0]
+    assert (launch.kernel, launch.grid, launch.threads) == ("decode", (2, splits, 1), 128)
+
+
+@pytest.mark.parametrize(("dtype", "most_rows"), [(torch.float16, 4), (torch.float32, 8)])
+@pytest.mark.parametrize("dim", [64, 128, 256, 512, 576])
+def test_apple_takes_tiles_where_decode_would_wait_for_the_alus(dtype, most_rows, dim):
+    with tuned("apple", cores=10):
+        kernels = [plan((rows, 1, dim), 1, 4096, dtype).launches[0].kernel for rows in (most_rows, most_rows + 1)]
+    assert kernels == ["decode", "prefill"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_an_m1_core_holds_12_simdgroups_of_every_tiled_kernel(dtype):
+    """It has 60 KiB of threadgroup memory, and registers for 12 SIMD-groups that use 128 each."""
+    sizes = [1, 64, 65, 128, 129, 192, 256, 257, 512, 576]
+    with tuned("apple", cores=8, decode_rows=0):
+        for dim, value_dim, rows in itertools.product(sizes, sizes, [8, 16, 4096]):
+            explains = (fa.explain, explain_backward) if max(dim, value_dim) <= 256 else (fa.explain,)
+            plans = [plan((1, 1, dim), rows, 4096, dtype, value_dim=value_dim, explain=each) for each in explains]
+            tiled = [launch for each in plans for launch in each.launches if launch.lowering]
+            assert len(tiled) == 2 * len(explains) - 1
+            for launch in tiled:
+                simdgroups = launch.threads // 32
+                assert min(60 * 1024 // launch.threadgroup_bytes, 12 // simdgroups) * simdgroups == 12, launch
+
+
+@pytest.mark.parametrize("profile", ["apple", "m5"])
+def test_a_backwards_partial_gradients_do_not_outgrow_the_length(profile):
+    """Splits keep threadgroups short. A launch holds one of them, and so one float32 term of each gradient."""
+    with tuned(profile, cores=8):
+        usual, longest = (plan((32, 8, 128), size, size, explain=explain_backward) for size in (2**12, 2**22))
+    for short, long in zip(usual.launches, longest.launches, strict=True):
+        assert long.grid[1] == 2**10 * short.grid[1]
+    assert longest.splits > 1
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -116,15 +150,15 @@ def test_apple_reads_keys_once_for_a_query_group(heads, tokens, dtype):
 
 def test_a_full_gpu_is_not_split():
     with tuned("apple", cores=10):
-        for chosen in (plan((32, 8, 128), 1, 4096, batch=4), plan((32, 8, 128), 4096, 4096, causal=True)):
+        for chosen in (plan((32, 8, 128), 1, 4096, batch=15), plan((32, 8, 128), 4096, 4096, causal=True)):
             assert (chosen.splits, chosen.scratch_bytes, len(chosen.launches)) == (1, 0, 1)
 
 
 def test_splits_follow_a_known_length_and_otherwise_the_capacity():
     with tuned("apple", cores=10):
-        assert plan((16, 2, 256), 1, 4096, kv_len=32).splits == 2
-        assert plan((16, 2, 256), 1, 4096, kv_start=4064).splits == 2
-        assert plan((16, 2, 256), 1, 4096, kv_len=torch.empty(1, dtype=torch.int32, device="meta")).splits == 16
+        assert plan((8, 2, 256), 1, 3840, kv_len=64).splits == 2
+        assert plan((8, 2, 256), 1, 3840, kv_start=3776).splits == 2
+        assert plan((8, 2, 256), 1, 3840, kv_len=torch.empty(1, dtype=torch.int32, device="meta")).splits == 30
 
 
 @pytest.mark.parametrize("profile", ["apple", "nvidia", "hopper"])
@@ -149,7 +183,7 @@ def test_a_mask_is_labelled_at_two_bits_a_tile_and_only_once_for_what_it_broadca
 
 def test_a_window_bounds_the_splits():
     with tuned("apple", cores=10):
-        assert plan((16, 2, 256), 1, 4096, causal=True, window_size=(31, 0)).splits == 2
+        assert plan((8, 2, 256), 1, 4096, causal=True, window_size=(63, 0)).splits == 2
 
 
 @pytest.mark.parametrize("profile", ["apple", "nvidia", "hopper"])
@@ -162,10 +196,10 @@ def test_a_few_tokens_on_a_long_cache_fill_the_gpu(profile, tokens):
 
 def test_a_plan_prints():
     with tuned("apple", cores=10):
-        assert str(plan((16, 2, 256), 1, 4096)).splitlines() == [
-            "apple profile: splits 16, scratch 264192 bytes",
-            "  decode: tile 8 rows x 8 keys, grid 2 x 16 x 1, 256 threads, 16640 bytes of threadgroup memory",
-            "  reduce: grid 8 x 16 x 1, 256 threads, 1088 bytes of threadgroup memory",
+        assert str(plan((8, 2, 256), 1, 3840)).splitlines() == [
+            "apple profile: splits 30, scratch 247680 bytes",
+            "  decode: tile 4 rows x 8 keys, grid 2 x 30 x 1, 128 threads, 8320 bytes of threadgroup memory",
+            "  reduce: grid 8 x 8 x 1, 256 threads, 1088 bytes of threadgroup memory",
             "  copied first: nothing",
         ]
 

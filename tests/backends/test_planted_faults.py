@@ -34,10 +34,10 @@ def lines_matching(pattern):
     ]
 
 
-def run_cases(cases):
+def run_cases(cases, dtype=torch.bfloat16):
     """On tensors that fill their buffers, so that the simulator knows their bounds."""
     for case in cases:
-        inputs = make_inputs(case.heads, case.tokens, case.keys, dtype=torch.bfloat16)
+        inputs = make_inputs(case.heads, case.tokens, case.keys, dtype=dtype)
         inputs = [tensor.to("mps").requires_grad_(case.trains) for tensor in inputs]
         with tuned(splits=case.splits):
             out = case.run(*inputs, causal=True, **on_device(case.options, "mps"))
@@ -46,9 +46,9 @@ def run_cases(cases):
         torch.mps.synchronize()
 
 
-def run_with_patched_kernels(file, *patch):
+def run_with_patched_kernels(dtype, file, *patch):
     planting.patch_kernels(file, *patch)
-    run_cases(GRADIENT_CASES if file == "staged_pair_stream.h" else CASES)
+    run_cases(GRADIENT_CASES if file == "staged_pair_stream.h" else CASES, dtype)
 
 
 def kernels_compiled():
@@ -106,7 +106,7 @@ def test_a_fault_in_a_kernel_is_named(file, old, new, report):
     lines = [line for name, line, _ in lines_matching(re.escape(old)) if name == file]
     assert lines, f"the patch no longer applies: {file} has no {old!r}"
     with pytest.raises(RuntimeError, match=report):
-        in_fresh_process(run_with_patched_kernels, file, lines[0], old, new)
+        in_fresh_process(run_with_patched_kernels, torch.bfloat16, file, lines[0], old, new)
 
 
 def test_the_barriers_are_found():
@@ -115,9 +115,9 @@ def test_the_barriers_are_found():
 
 @pytest.mark.parametrize(("file", "line", "call"), lines_matching(BARRIER))
 def test_each_barrier_is_missed(file, line, call):
-    """If this fails, the barrier is needless or no case of `check` depends on it."""
+    """If this fails, the barrier is needless or no case of `check` depends on it. Only float32 shares buffers."""
     with pytest.raises(RuntimeError, match=r"\[missing barrier\].* hazard .* at \w+\.\w+:\d+.* at \w+\.\w+:\d+"):
-        in_fresh_process(run_with_patched_kernels, file, line, call, "(void)0")
+        in_fresh_process(run_with_patched_kernels, torch.float32, file, line, call, "(void)0")
 
 
 def run_with_patched_back_end(workload, file, old, new):

@@ -8,6 +8,7 @@ from support.interrupts import each_stopped_run, interrupted_at_line, out_of_mem
 
 import torch_fm_attn as fa
 from torch_fm_attn import hf
+from torch_fm_attn._extension.tuning import tuned
 
 STOPS = pytest.mark.parametrize("stop", [interrupted_at_line, out_of_memory_at_op])
 KINDS = {
@@ -150,7 +151,7 @@ def test_a_step_whose_attention_cannot_be_launched_writes_nothing(monkeypatch):
         cache(q, k, v)
     before = cache.keys.cpu()
     monkeypatch.setenv("FM_ATTN_SIMULATED_MAX_THREADS", "128")  # enough for the append alone
-    with pytest.raises(RuntimeError, match="threads in a threadgroup of decode"):
+    with tuned(simdgroups=8), pytest.raises(RuntimeError, match="threads in a threadgroup of decode"):
         cache(q, -k, v)
     assert (cache.length.item(), cache.num_tokens) == (4, 4)
     assert torch.equal(cache.keys.cpu(), before)

@@ -78,7 +78,7 @@ def test_a_format_1_file_decides_the_plan(own_gpu, encoding):
 def test_a_rule_may_be_for_short_caches_only(own_gpu, most_keys, applies):
     text = FORMAT_1.replace('"heads_from"', f'"most_keys": {most_keys}, "heads_from"')
     (launch, _), messages = load(own_gpu, text % _profile.identity(own_gpu))
-    assert (launch.tile_keys == 16, messages) == (applies, [])
+    assert ((launch.tile_rows, launch.tile_keys) == (16, 16), messages) == (applies, [])
 
 
 def test_the_defaults_survive_saving_and_loading(own_gpu):
@@ -99,6 +99,7 @@ def test_the_defaults_survive_saving_and_loading(own_gpu):
         ('"keys": 16', '"keys": 12', "out of range in keys"),
         ('"keys": 16', '"keys": "many"', "keys is 'many'"),
         ('"keys": 16,', "", "keys"),
+        ('"keys": 16', '"keys": 16, "head_slices": 2', "out of range in head_slices"),
         ("3.2", "NaN", "its split target"),
         ('"prefill"', '"refill"', "no kernel 'refill'"),
         ('64, "rows": 2147483647', '576, "rows": 9', "its threadgroup memory"),

@@ -61,20 +61,20 @@ def tune_decode(monkeypatch, spoils=lambda launch: False):
     monkeypatch.setattr(_tune_search, "_TILE_FIELDS", ("simdgroups",))
     monkeypatch.setattr(_tune, "trials", lambda device: [_tune.Trial("decode", "decode", [SMALL])])
     profile, (gain,) = _tune.tune("mps", keeps="decode".__eq__)
-    (changed,) = (rule for rule in profile.rules if rule not in _profile.built_in("mps").rules)
-    return changed["simdgroups"], gain.default_us / gain.tuned_us
+    _profile.use("mps", profile)
+    return SMALL.plan(*SMALL.input_sets("mps")[0]).launches[0].threads // 32, gain.default_us / gain.tuned_us
 
 
 @pytest.mark.mps
 @simulated
 def test_the_search_walks_to_the_fastest_tiling_that_the_kernel_allows(monkeypatch):
-    assert tune_decode(monkeypatch) == (2, pytest.approx(4))
+    assert tune_decode(monkeypatch) == (2, pytest.approx(2))
 
 
 @pytest.mark.mps
 @simulated
 def test_a_candidate_with_a_wrong_result_is_never_chosen(monkeypatch):
-    assert tune_decode(monkeypatch, spoils=lambda launch: launch.threads == 64) == (4, pytest.approx(2))
+    assert tune_decode(monkeypatch, spoils=lambda launch: launch.threads == 64) == (4, pytest.approx(1))
 
 
 @pytest.mark.mps

@@ -102,14 +102,16 @@ _BIASES = {"softcap": 9.0, "sinks": torch.linspace(-3, 9, 9), "alibi_slopes": to
 
 CASES = (
     Case("decode", attention, (8, 2, 128), 1, 77, splits=1),
-    Case("split decode", attention, (16, 2, 256), 1, 500, {"kv_len": torch.tensor([500, 40])}, splits=11),
+    Case("split decode", attention, (8, 2, 256), 1, 500, {"kv_len": torch.tensor([500, 40])}, splits=11),
+    Case("eight-row decode", attention, (16, 2, 256), 1, 100, {"kv_len": torch.tensor([100, 40])}, splits=3),
     Case("prefill", attention, (4, 1, 128), 50, 80, {"kv_start": torch.tensor([0, 45])}, splits=1),
     Case("wide prefill", attention, (2, 1, 256), 20, 40, splits=1),
     Case("split prefill", attention, (9, 3, 64), 6, 600, splits=11),
     Case("masked decode", attention, (9, 3, 64), 1, 600, {"mask": _HOLES, **_BIASES}, splits=11),
     Case("masked prefill", attention, (9, 3, 64), 12, 600, {"mask": (_HOLES * _KEYS).log(), **_BIASES}, splits=1),
     Case("odd head size", attention, (3, 1, 59), 12, 50, {"window_size": (20, 0)}, splits=1),
-    Case("widest head", attention, (10, 1, 576), 1, 50, splits=11),
+    Case("widest decode", attention, (3, 1, 576), 1, 50, splits=11),
+    Case("widest prefill", attention, (10, 1, 576), 1, 50, splits=3),
     Case("packed", _packed, (9, 3, 64), 13, 40),
     Case("cache", _through_a_cache, (9, 3, 64), 43, 43),
     Case("ring cache", _through_a_cache, (9, 3, 64), 43, 43, {"window_size": (9, 0)}),

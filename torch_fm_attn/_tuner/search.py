@@ -125,7 +125,10 @@ def _neighbours(rule: Rule, device: str) -> Iterator[Rule]:
     tiles = [rule, *(rule | {name: size} for name in _TILE_FIELDS for size in _beside(rule[name]))]
     if rule["uses_wgmma"]:  # a warpgroup more or less, with all the registers that fit
         tiles += [rule | {"simdgroups": rule["simdgroups"] + more, "registers": 255} for more in (-4, 4)]
-    if device == "cuda":
+    if device == "mps":  # those that a kernel or a lowering does not have are dropped as invalid
+        tiles += [rule | {"rows_in_registers": True, "head_slices": slices} for slices in (1, 2, 4)]
+        tiles.append(rule | {"rows_in_registers": False, "head_slices": 1})
+    else:
         tiles += [rule | {"registers": limit} for limit in _REGISTER_LIMITS]
     for tile in tiles:
         yield from (tile | {"threadgroups_per_core": rule["threadgroups_per_core"] * by} for by in (1, 0.5, 1.5, 2))

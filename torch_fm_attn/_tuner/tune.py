@@ -68,10 +68,11 @@ def trials(device: str) -> list[Trial]:
         for name, heads in named.items():  # before the tiles, so that the winner's are tuned
             both = [Workload(heads, _HALF, prompt, prompt, trains=trains) for trains in (False, True)]
             chosen += [Trial("lowering", f"tensors or not, {name}", both)]
+    chosen += [Trial("prefill", f"decode on tiles, {name}", caches[name]) for name in named]
     if device == "cuda":  # its profile has more rules than Apple's
         chosen += [Trial("decode", "decode, a short cache", [Workload(_USUAL, _HALF, keys) for keys in (64, 128)])]
         chosen += [Trial("decode", "decode, a large batch", [Workload(_USUAL, _HALF, 4096, batch=16)])]
-        chosen += [Trial("prefill", f"decode on tiles, {name}", caches[name]) for name in (*named, "int8")]
+        chosen += [Trial("prefill", "decode on tiles, int8", caches["int8"])]
         chosen += [Trial("prefill", "decode on tiles, a large batch", [Workload(_SHAPES[0], _HALF, 4096, batch=16)])]
         chosen += [Trial("prefill", "16 new tokens", [Workload(_USUAL, _HALF, keys, 16) for keys in (4096, 32768)])]
     chosen += [

@@ -47,8 +47,8 @@ inline Bindings bindings_of(Kernel kernel) {
   using enum Operand;
   Bindings bindings;
   for (int input = int(q); input <= int(v_exponents); ++input) bindings.push_back(Operand(input));
-  const bool is_forward = kernel == Kernel::decode || kernel == Kernel::prefill;
-  bindings.append(is_forward ? Bindings{out, row_max, denominator, committed_length} : Bindings{grad_out, records});
+  bindings.append(is_forward(kernel) ? Bindings{out, row_max, denominator, committed_length}
+                                     : Bindings{grad_out, records});
   if (kernel == Kernel::backward_rows) bindings.append({out, row_max, denominator, grad_lse, row_delta});
   if (kernel == Kernel::backward_dq) bindings.append({grad_q, grad_logits});
   if (kernel == Kernel::backward_dkv) bindings.append({grad_k, grad_v});

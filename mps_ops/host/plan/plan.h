@@ -64,6 +64,7 @@ struct Launch {
 struct Plan {
   c10::SmallVector<Launch, 4> launches;
   int splits = 1;
+  bool splits_take_turns = false;  // the launches take one split, and are run again for each
   int64_t scratch_bytes = 0;
 };
 

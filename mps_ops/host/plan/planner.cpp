@@ -44,15 +44,17 @@ Tiles count_tiles(const AttentionProblem& problem, const Library& library) {
 // Multiply-adds in one threadgroup. A few rows wait on memory as long as 16 would compute, and a gradient takes up to
 // twice the forward's products. Matrix units count as twice as fast, which is half of what is reported.
 double products_of(const Library& library, int keys) {
-  const bool is_forward = library.kernel == Kernel::decode || library.kernel == Kernel::prefill;
   const double rate = library.lowering == Lowering::tensor ? 2 : 1;
-  return (is_forward ? 1.0 : 2.0) / rate * std::max(library.rows, 16) * (library.key_width + library.value_width) *
-         keys;
+  return (is_forward(library.kernel) ? 1.0 : 2.0) / rate * std::max(library.rows, 16) *
+         (library.key_width + library.value_width) * keys;
 }
 
 int64_t resident_threadgroups(const Library& library, const Target& target) {
-  return int64_t(target.cores) * std::min(target.profile.core_registers / (library.threads * library.registers),
-                                          target.profile.core_threadgroup_bytes / library.threadgroup_bytes);
+  return int64_t(target.cores) * resident_per_core(library, target.profile);
+}
+
+int64_t saturating_threadgroups(const Tiling& tiling, const Target& target) {
+  return std::max<int64_t>(std::llround(tiling.threadgroups_per_core * target.cores), 1);
 }
 
 // Threadgroups run in waves of as many as the GPU holds, though `saturating` of them already use all its bandwidth. A
@@ -77,7 +79,7 @@ int choose_splits(const AttentionProblem& problem, const ChosenKernel& kernel, T
   if (problem.wanted_splits) return problem.wanted_splits;
   if (target.profile.splits) return *target.profile.splits;
   if (tiles.keys < target.profile.min_keys_to_split) return 1;
-  const int64_t saturating = std::max<int64_t>(std::llround(kernel.tiling.threadgroups_per_core * target.cores), 1);
+  const int64_t saturating = saturating_threadgroups(kernel.tiling, target);
   int64_t to_fill = saturating / tiles.busy;
   if (tiles.rows == 1 && to_fill < kMaxEvenedSplits) {
     to_fill = splits_for_even_waves(std::max(int(to_fill), 1), tiles, saturating, kernel.library, target);
@@ -122,12 +124,15 @@ Launch main_launch(Plan& plan, ChosenKernel kernel, const AttentionProblem& prob
   kernel.library.formats = problem.formats;
   kernel.library.partial = problem.returns_splits || plan.splits > 1;
   if (!on_trial) kernel.library.skips_sums = can_skip_sums(kernel.library, problem);
+  // Splits that only keep threadgroups short grow in number with the length, as each one's term of a gradient does.
+  plan.splits_take_turns = !is_forward(kernel.library.kernel) && !on_trial && tiles.rows > 1 &&
+                           tiles.busy >= saturating_threadgroups(kernel.tiling, target);
 
   AttentionParams params = problem.params;
   params.row_tiles = tiles.rows;
-  params.splits = plan.splits;
+  params.splits = plan.splits_take_turns ? 1 : plan.splits;
   Launch launch{{kernel.library, problem.constants},
-                {tiles.across, int64_t(tiles.rows) * plan.splits, problem.batch},
+                {tiles.across, int64_t(tiles.rows) * params.splits, problem.batch},
                 params,
                 bindings_of(kernel.library.kernel)};
   launch.rule = kernel.rule;
@@ -170,10 +175,11 @@ Plan plan_gradient(Kernel kernel, const AttentionProblem& problem, const Target&
   Launch launch = main_launch(plan, choose_tiling(kernel, problem, target), problem, target);
   auto& params = std::get<AttentionParams>(launch.params);
   if (plan.splits > 1 && kernel == Kernel::backward_dq) {
-    params.out = split_strides(params.heads, params.tokens, plan.splits, problem.constants.key_dim);
+    params.out = split_strides(params.heads, params.tokens, params.splits, problem.constants.key_dim);
   } else if (plan.splits > 1) {
-    params.out = split_strides(problem.kv_heads, problem.params.key_limit, plan.splits, problem.constants.key_dim);
-    params.grad_v = split_strides(problem.kv_heads, problem.params.key_limit, plan.splits, problem.constants.value_dim);
+    params.out = split_strides(problem.kv_heads, problem.params.key_limit, params.splits, problem.constants.key_dim);
+    params.grad_v =
+        split_strides(problem.kv_heads, problem.params.key_limit, params.splits, problem.constants.value_dim);
   }
   plan.launches.push_back(launch);
   return plan;

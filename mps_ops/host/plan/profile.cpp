@@ -2,52 +2,74 @@
 
 namespace fm {
 
-// No figure here was timed on an Apple GPU. The tiles are no larger than those that MLX and PyTorch ship, and keep to
-// 256 threads, 32 KiB of threadgroup memory and 128 registers. The split target is 32 threadgroups on 10 cores, where
-// decode is reported to stop gaining on an M4.
+// No figure here was timed on an Apple GPU. They follow from what others report of an M1 core, the smallest.
+//
+// At 128 registers it holds 12 SIMD-groups, and fewer leave its ALUs waiting. So a threadgroup has at most four, and at
+// most 5 KiB of threadgroup memory for each. Where staged rows would take more, they stay in registers, and a wide head
+// is sliced until a SIMD-group's part fits them.
 const Profile& apple_profile() {
+  constexpr bool kInRegisters = true;
   // clang-format off
-  static const std::vector<TilingRule> backward = {
-          {2,  64, kAny,           {8, 4, 32, 2, 128, 3.2, 128}},
-          {2, 128, kAny,           {8, 4, 16, 2, 128, 3.2, 128}},
-          {2, 256, kAny,           {8, 2,  8, 2, 128, 3.2, 128}},
-          {4,  64, kAny,           {8, 4, 16, 2, 128, 3.2, 128}},
-          {4, 128, kAny,           {8, 2,  8, 2, 128, 3.2, 128}},
-          {4, 256, kAny,           {8, 1,  8, 1, 128, 3.2, 128}},
-  };
   static const Profile profile{
       .name = "apple",
       .lowering = Lowering::apple,
       .threadgroup_bytes = 32 * 1024,
-      .core_registers = 0,
-      .core_threadgroup_bytes = 0,
+      .core_registers = 52 * 1024,
+      .core_threadgroup_bytes = 60 * 1024,
       .thinnest_wave = 1,
       // Half a second at a quarter of an M1 core's maximum. macOS ends command buffers that hold the display up.
       .products_per_core = 2e10,
-      .min_keys_to_split = 0,
-      .decode_rows = {8, 8, 8},
+      .min_keys_to_split = 0,  // a dispatch takes 0.14 us, which is less than one step's wait for memory
+      // Memory gives a core 10 bytes a cycle. By ptxas's count, `decode` takes 2.3 instructions for each multiply-add, so
+      // 8 rows of 16 bits would need 92 of the 128 ALUs in every cycle. A tile takes 1.5, but has no fewer than 8 rows.
+      .decode_rows = {4, 8, 4},
       .rules = {
-      // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys; then only quantized, heads, max keys
+      // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys, in registers, slices; then only quantized
+      //
+      // Calls that wait for memory aim at 24 SIMD-groups a core: two whole waves on an M1, and about the 32 x 8 on 10
+      // cores at which an M4 stops gaining. A split takes at least four steps or so, to outweigh its start and its merge.
       {Kernel::decode, {
-          {2, 256, kAny,           {4, 8, 2, 2, 128, 3.2, 16}, true},
-          {2,  64, kAny,           {4, 8, 2, 2, 128, 3.2, 32}},  // a shorter split would leave most lane groups idle
-          {2, 128, kAny,           {4, 8, 2, 2, 128, 3.2, 32}},
-          {2, 256, kAny,           {4, 8, 2, 2, 128, 3.2, 16}},
-          {4, 256, kAny,           {4, 8, 1, 2, 128, 3.2, 16}},
-          {2, 512, kAny,           {2, 8, 1, 1, 128, 3.2, 16}},
-          {4, 576, kAny,           {1, 8, 1, 1, 128, 3.2, 16}},
+          {2, 256, kAny,           {4, 4, 2, 2, 128, 6, 64}, true},  // a rule of its own, for the tuner
+          {2,  64, kAny,           {4, 4, 2, 2, 128, 6, 128}},
+          {2, 128, kAny,           {4, 4, 2, 2, 128, 6, 64}},
+          {2, 256, kAny,           {4, 4, 2, 2, 128, 6, 32}},
+          {4, 128, kAny,           {4, 4, 1, 2, 128, 6, 32}},
+          {4, 256, kAny,           {4, 4, 1, 2, 128, 6, 16}},
+          {2, 512, kAny,           {2, 4, 1, 1, 128, 6, 16}},
+          {4, 576, kAny,           {1, 8, 1, 1, 104, 4, 16}},  // eight rows need eight SIMD-groups, and a core holds 16 of these
       }},
       {Kernel::prefill, {
-          {2,  64, kAny,           {8, 4, 32, 2, 128, 3.2, 128}},
-          {2, 128, kAny,           {8, 4, 16, 2, 128, 3.2, 128}},
-          {2, 256, kAny,           {8, 4, 16, 1, 128, 3.2, 128}},
-          {2, 576, kAny,           {8, 2,  8, 1, 128, 3.2, 128}},
-          {4,  64, kAny,           {8, 4, 32, 1, 128, 3.2, 128}},
-          {4, 128, kAny,           {8, 4, 16, 1, 128, 3.2, 128}},
-          {4, 256, kAny,           {8, 2,  8, 1, 128, 3.2, 128}},
+          // A few rows also wait for memory, and these leave no SIMD-group without rows.
+          {2,  64,    8,           {8, 1, 16, 2, 128, 24, 64, kInRegisters}},
+          {2, 128,    8,           {8, 2, 16, 2, 128, 12, 64, kInRegisters, 2}},
+          {2, 256,    8,           {8, 4, 16, 2, 128,  6, 64, kInRegisters, 4}},
+          {4,  64,   16,           {8, 2, 16, 2, 128, 12, 64, kInRegisters}},
+          {4, 128,   16,           {8, 4, 16, 2, 128,  6, 64, kInRegisters, 2}},
+          // More rows keep the ALUs busy with one wave. The first two tiles are those that MLX and PyTorch ship.
+          {2,  64, kAny,           {8, 4, 32, 2, 128, 3, 128}},
+          {2, 128, kAny,           {8, 4, 16, 2, 128, 3, 128}},
+          {2, 256, kAny,           {8, 4, 16, 2, 128, 3, 128, kInRegisters, 2}},
+          {2, 576, kAny,           {8, 4,  8, 2, 128, 3, 128, kInRegisters, 4}},
+          {4,  64, kAny,           {8, 4, 32, 1, 128, 3, 128}},
+          {4, 128, kAny,           {8, 4, 16, 2, 128, 3, 128, kInRegisters}},
+          {4, 256, kAny,          {16, 4,  8, 2, 128, 3, 128, kInRegisters, 4}},  // a float32 block loads no faster than it multiplies, so two products share it
+          {4, 576, kAny,           {8, 4,  8, 1, 128, 3, 128, kInRegisters, 4}},
       }},
-      {Kernel::backward_dq, backward},
-      {Kernel::backward_dkv, backward},
+      {Kernel::backward_dq, {
+          {2,  64, kAny,           {8, 4, 32, 2, 128, 3, 128, kInRegisters}},
+          {2, 128, kAny,           {8, 4, 16, 2, 128, 3, 128, kInRegisters}},
+          {2, 256, kAny,           {8, 4,  8, 2, 128, 3, 128, kInRegisters, 2}},
+          {4,  64, kAny,           {8, 4, 16, 2, 128, 3, 128, kInRegisters}},
+          {4, 128, kAny,           {8, 4,  8, 2, 128, 3, 128, kInRegisters, 2}},
+          {4, 256, kAny,           {8, 4,  8, 2, 128, 3, 128, kInRegisters, 4}},
+      }},
+      {Kernel::backward_dkv, {  // it sums two gradients, so a slice has at most 64 columns
+          {2,  64, kAny,           {8, 4, 32, 2, 128, 3, 128, kInRegisters}},
+          {2, 128, kAny,           {8, 4, 16, 2, 128, 3, 128, kInRegisters, 2}},
+          {4,  64, kAny,           {8, 4, 16, 2, 128, 3, 128, kInRegisters}},
+          {4, 128, kAny,           {8, 4,  8, 2, 128, 3, 128, kInRegisters, 2}},
+          {4, 256, kAny,           {8, 4,  8, 2, 128, 3, 128, kInRegisters, 4}},
+      }},
   }};
   // clang-format on
   return profile;
@@ -65,7 +87,7 @@ const Profile& m5_profile() {
       const TilingRule rule{.element_bytes = 2,
                             .head_size = head_sizes.end,
                             .rows = rows,
-                            .tiling = {16, simdgroups, 32, 2, 128, 12.8 / simdgroups, 128},
+                            .tiling = {16, simdgroups, 32, 2, 128, 12.0 / simdgroups, 128},
                             .uses_tensors = true,
                             .min_head_size = head_sizes.begin};
       made.rules[kernel].insert(made.rules[kernel].begin(), rule);

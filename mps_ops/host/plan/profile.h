@@ -1,6 +1,7 @@
 // A profile is the table of tiles, split targets and thresholds for one GPU family.
 #pragma once
 
+#include <algorithm>
 #include <limits>
 #include <map>
 #include <memory>
@@ -20,6 +21,10 @@ struct Tiling {
   int registers;
   double threadgroups_per_core;  // keys are split until the GPU has this many
   int min_split_keys;
+  // These two are for simdgroup_matrix. A SIMD-group keeps its rows in registers, and not in threadgroup memory.
+  // Several may then share the same rows, each with a slice of the head's columns.
+  bool rows_in_registers = false;
+  int head_slices = 1;
 };
 
 constexpr int kAny = std::numeric_limits<int>::max();
@@ -63,6 +68,8 @@ void for_each_field(Rule& rule, Visit visit) {
   visit("simdgroups", rule.tiling.simdgroups);
   visit("keys", rule.tiling.keys);
   visit("buffers", rule.tiling.buffers);
+  visit("rows_in_registers", rule.tiling.rows_in_registers);
+  visit("head_slices", rule.tiling.head_slices);
   visit("registers", rule.tiling.registers);
   visit("min_split_keys", rule.tiling.min_split_keys);
   visit("threadgroups_per_core", rule.tiling.threadgroups_per_core);
@@ -72,7 +79,6 @@ struct Profile {
   std::string name;
   Lowering lowering;
   int threadgroup_bytes;
-  // These two bound the threadgroups that a core holds at once. Where they are 0, the split target stands for that.
   int core_registers;
   int core_threadgroup_bytes;
   double thinnest_wave;      // a last wave below this fraction of the split target takes as long as one at it
@@ -85,6 +91,12 @@ struct Profile {
   std::map<Kernel, std::vector<TilingRule>> rules;
   std::optional<int> splits = std::nullopt;  // forces the split count
 };
+
+// The threadgroups that a core holds at once.
+inline int resident_per_core(const Library& library, const Profile& profile) {
+  return std::min(profile.core_registers / (library.threads * library.registers),
+                  profile.core_threadgroup_bytes / library.threadgroup_bytes);
+}
 
 // What the planner knows of a GPU.
 struct Target {

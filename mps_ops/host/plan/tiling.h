@@ -95,16 +95,19 @@ inline int staged_bytes(const Library& library, int rows, int width) {
 
 // What the kernels on matrix tiles have in common.
 inline Library tiled_library(Kernel kernel, const AttentionProblem& problem, const Tiling& tiling, Lowering lowering) {
+  const int head_slices = std::min({tiling.head_slices, tiling.simdgroups, score_parts(head_size(problem))});
   Library library{.kernel = kernel,
                   .element = problem.element,
                   .lowering = lowering,
                   .threads = tiling.simdgroups * kSimdWidth,
                   .registers = tiling.registers,
-                  .rows = tiling.simdgroups * tiling.simdgroup_rows,
+                  .rows = tiling.simdgroups / head_slices * tiling.simdgroup_rows,
                   .simdgroup_rows = tiling.simdgroup_rows,
                   .keys = tiling.keys,
                   .shared_buffer = tiling.buffers == 1,
-                  .fetches_ahead = tiling.buffers == 4};
+                  .fetches_ahead = tiling.buffers == 4,
+                  .rows_in_registers = tiling.rows_in_registers,
+                  .head_slices = head_slices};
   if (loading_simdgroups(library)) {
     library.threads += loading_simdgroups(library) * kSimdWidth;
     // Registers are handed over in eights, from all that the threadgroup starts with.
@@ -113,10 +116,22 @@ inline Library tiled_library(Kernel kernel, const AttentionProblem& problem, con
   return library;
 }
 
-inline int staged_pair_bytes(const Library& library, int rows, bool shares_buffer) {
-  const int key_bytes = staged_bytes(library, rows, library.key_width);
-  const int value_bytes = staged_bytes(library, rows, library.value_width);
-  return shares_buffer ? std::max(key_bytes, value_bytes) : key_bytes + value_bytes;
+// What a head size is padded to a multiple of.
+inline int width_step(const AttentionProblem& problem, Lowering lowering) {
+  return lowering == Lowering::apple ? std::max(kWidthStep, kBlock * score_parts(head_size(problem))) : kWidthStep;
+}
+
+// See OwnRowsArea.
+inline int own_rows_bytes(const Library& library, int width) {
+  if (!library.rows_in_registers) return staged_bytes(library, library.rows, width);
+  return library.head_slices > 1 ? library.head_slices * library.rows * library.keys * kFloatBytes : kChunkBytes;
+}
+
+// Of one step.
+inline int staged_pair_bytes(const Library& library) {
+  const int key_bytes = staged_bytes(library, library.keys, library.key_width);
+  const int value_bytes = staged_bytes(library, library.keys, library.value_width);
+  return library.shared_buffer ? std::max(key_bytes, value_bytes) : key_bytes + value_bytes;
 }
 
 // A prefill on wgmma, as cuda/device_hopper_stream.h lays it out.
@@ -152,25 +167,28 @@ inline Library tensor_library(Kernel kernel, const AttentionProblem& problem, co
 
 inline Library prefill_library(const AttentionProblem& problem, const Tiling& tiling, Lowering lowering) {
   Library library = tiled_library(Kernel::prefill, problem, tiling, lowering);
-  const int column_splits = ceil_div(problem.constants.value_dim, kMaxOutputColumns);
-  library.key_width = round_up(problem.constants.key_dim, kWidthStep);
-  library.value_width = round_up(ceil_div(problem.constants.value_dim, column_splits), kWidthStep);
+  const int column_splits = ceil_div(problem.constants.value_dim, library.head_slices * kMaxOutputColumns);
+  const int step = width_step(problem, lowering);
+  library.key_width = round_up(problem.constants.key_dim, step);
+  library.value_width = round_up(ceil_div(problem.constants.value_dim, column_splits), step);
   if (loading_simdgroups(library)) return with_loaders(library, problem);
-  library.threadgroup_bytes = staged_bytes(library, library.rows, library.key_width) +
-                              staged_pair_bytes(library, library.keys, library.shared_buffer);
+  library.threadgroup_bytes = own_rows_bytes(library, library.key_width) + staged_pair_bytes(library);
   return library;
 }
 
 inline Library gradient_library(Kernel kernel, const AttentionProblem& problem, const Tiling& tiling,
                                 Lowering lowering) {
   Library library = tiled_library(kernel, problem, tiling, lowering);
-  library.column_splits = kernel == Kernel::backward_dkv ? ceil_div(head_size(problem), kMaxGradientColumns) : 1;
+  library.column_splits =
+      kernel == Kernel::backward_dkv ? ceil_div(head_size(problem), library.head_slices * kMaxGradientColumns) : 1;
   // In wgmma's staged rows, a column split must start a block.
   const int split_step = library.column_splits > 1 && lowering == Lowering::hopper ? 64 : kWidthStep;
-  library.key_width = round_up(problem.constants.key_dim, library.column_splits * split_step);
-  library.value_width = round_up(problem.constants.value_dim, library.column_splits * split_step);
-  const int own_bytes = staged_pair_bytes(library, library.rows, false), record_bytes = library.keys * kChunkBytes;
-  const int pair_bytes = staged_pair_bytes(library, library.keys, library.shared_buffer);
+  const int step = std::max(library.column_splits * split_step, width_step(problem, lowering));
+  library.key_width = round_up(problem.constants.key_dim, step);
+  library.value_width = round_up(problem.constants.value_dim, step);
+  const int own_bytes = own_rows_bytes(library, library.key_width) + own_rows_bytes(library, library.value_width);
+  const int record_bytes = library.keys * kChunkBytes;
+  const int pair_bytes = staged_pair_bytes(library);
   const int turns = library.fetches_ahead ? 2 : 1;
   library.threadgroup_bytes = own_bytes + turns * (pair_bytes + record_bytes);
   if (loading_simdgroups(library)) {  // as cuda/device_hopper_pair_stream.h lays it out
@@ -245,6 +263,8 @@ inline void check_rule(Kernel kernel, const TilingRule& rule, const Profile& pro
     require(is_apple && !is_decode && rule.element_bytes == 2, "uses_tensors");
     require(tiling.simdgroup_rows == 16 && tiling.keys >= 32 && tiling.buffers == 2, "the tile for tensor products");
   }
+  require(!tiling.rows_in_registers || (is_apple && !is_decode && !rule.uses_tensors), "rows_in_registers");
+  require(is_power(tiling.head_slices, 1, tiling.rows_in_registers ? score_parts(rule.head_size) : 1), "head_slices");
   const int max_buffers = is_decode ? kMaxDecodeRows : is_prefill && is_apple ? 2 : 4;
   require(is_power(tiling.keys, min_side, is_decode ? 16 : 128), "keys");
   require(is_power(tiling.buffers, is_prefill && !is_apple ? 2 : 1, max_buffers), "buffers");
@@ -254,7 +274,8 @@ inline void check_rule(Kernel kernel, const TilingRule& rule, const Profile& pro
           "its split target");
 
   // Wider values are cut into column splits, which may be narrower than this.
-  const int value_dim = std::min({rule.head_size, rule.value_size, is_prefill ? kMaxOutputColumns : kAny});
+  const int value_dim =
+      std::min({rule.head_size, rule.value_size, is_prefill ? tiling.head_slices * kMaxOutputColumns : kAny});
   const AttentionProblem widest{
       .element = rule.element_bytes == 2 ? Type::float16 : Type::float32,
       .constants = {.group_size = rule.rows, .key_dim = rule.head_size, .value_dim = value_dim}};

@@ -28,6 +28,8 @@ enum class Kernel : int {
   backward_dkv
 };
 
+inline bool is_forward(Kernel kernel) { return kernel == Kernel::decode || kernel == Kernel::prefill; }
+
 // A chunk only carries bits, for kv_append.
 enum class Type : int { float32, float16, bfloat16, chunk };
 
@@ -48,11 +50,13 @@ struct Library {
   int value_width = 0;
   int rows = 0;  // query rows of a threadgroup, or backward_dkv's keys
   int simdgroup_rows = 0;
-  int keys = 0;            // see Tiling
-  int merge_rows = 0;      // that a round of decode's final merge takes from each lane
-  int shared_buffer = 0;   // K and V are staged in turn, and not apart
-  int fetches_ahead = 0;   // by a step: the backward into threadgroup memory, and NVIDIA's prefill into the GPU's cache
-  int column_splits = 0;   // of a gradient's columns
+  int keys = 0;           // see Tiling
+  int merge_rows = 0;     // that a round of decode's final merge takes from each lane
+  int shared_buffer = 0;  // K and V are staged in turn, and not apart
+  int fetches_ahead = 0;  // by a step: the backward into threadgroup memory, and NVIDIA's prefill into the GPU's cache
+  int column_splits = 0;  // of a gradient's columns
+  int rows_in_registers = 0;  // see Tiling for these two
+  int head_slices = 1;
   int values_in_keys = 0;  // these two are described in cuda/device_hopper_stream.h
   int ones_in_values = 0;
   int skips_sums = 0;  // see kernels/forward/tile_softmax.h
@@ -189,6 +193,8 @@ inline std::string source_of(const Library& library) {
   define("FETCHES_AHEAD", library.fetches_ahead);
   define("OWNS_KEYS", int(library.kernel == Kernel::backward_dkv));
   define("COLUMN_SPLITS", library.column_splits);
+  define("ROWS_IN_REGISTERS", library.rows_in_registers);
+  define("HEAD_SLICES", library.head_slices);
   define("VALUES_IN_KEYS", library.values_in_keys);
   define("ONES_IN_VALUES", library.ones_in_values);
   define("SKIPS_SUMS", library.skips_sums);

@@ -68,11 +68,33 @@ void check_and_run(Plan plan, const Operands& operands, at::Device device, Varia
   run(plan, operands, device, on_trial);
 }
 
-// Where a plan writes a gradient: to the gradient itself, or to a float32 term for each split.
-at::Tensor terms_of(const at::Tensor& gradient, int splits) {
-  const at::IntArrayRef sizes = gradient.sizes();
-  if (splits == 1) return gradient;
-  return at::empty({sizes[0], sizes[1], sizes[2], splits, sizes[3]}, gradient.options().dtype(at::kFloat));
+struct Gradient {
+  Operand operand;
+  const at::Tensor& tensor;
+  at::Tensor terms = {};  // in float32, one for each split of a launch
+  at::Tensor sum = {};
+};
+
+void run_and_sum_splits(Plan& plan, Operands operands, std::vector<Gradient> gradients, at::Device device,
+                        Variants on_trial) {
+  if (plan.launches.empty()) return;
+  if (plan.splits == 1) {
+    for (const Gradient& gradient : gradients) operands.set(gradient.operand, gradient.tensor);
+    return run(plan, operands, device, on_trial);
+  }
+  auto& params = std::get<AttentionParams>(plan.launches.back().params);
+  for (auto& [operand, tensor, terms, sum] : gradients) {
+    const at::IntArrayRef sizes = tensor.sizes();
+    terms = at::empty({sizes[0], sizes[1], sizes[2], params.splits, sizes[3]}, tensor.options().dtype(at::kFloat));
+    operands.set(operand, terms);
+  }
+  for (; params.earlier_splits < plan.splits; params.earlier_splits += params.splits) {
+    params.later_splits = plan.splits - params.earlier_splits - params.splits;
+    run(plan, operands, device, on_trial);
+    for (auto& [operand, tensor, terms, sum] : gradients)
+      sum = sum.defined() ? sum.add_(terms.select(3, 0)) : terms.sum(3);
+  }
+  for (const Gradient& gradient : gradients) gradient.tensor.copy_(gradient.sum);
 }
 
 // Decode, and tensor products that have since been given up, add up q.k in another order than the backward's tiles.
@@ -120,21 +142,9 @@ void differentiate_on_gpu(BackwardCall& call, const Gradients& gradients, Varian
   operands.set(Operand::row_delta, gradients.row_delta);
   run(rows, operands, device, on_trial);
 
-  if (!dq.launches.empty()) {
-    const at::Tensor q = terms_of(gradients.q, dq.splits);
-    operands.set(Operand::grad_q, q);
-    operands.set(Operand::grad_logits, gradients.scores);
-    run(dq, operands, device, on_trial);
-    if (dq.splits > 1) gradients.q.copy_(q.sum(3));
-  }
-  if (!dkv.launches.empty()) {
-    const at::Tensor k = terms_of(gradients.k, dkv.splits), v = terms_of(gradients.v, dkv.splits);
-    operands.set(Operand::grad_k, k);
-    operands.set(Operand::grad_v, v);
-    run(dkv, operands, device, on_trial);
-    if (dkv.splits > 1) gradients.k.copy_(k.sum(3));
-    if (dkv.splits > 1) gradients.v.copy_(v.sum(3));
-  }
+  operands.set(Operand::grad_logits, gradients.scores);
+  run_and_sum_splits(dq, operands, {{Operand::grad_q, gradients.q}}, device, on_trial);
+  run_and_sum_splits(dkv, operands, {{Operand::grad_k, gradients.k}, {Operand::grad_v, gradients.v}}, device, on_trial);
 }
 
 Plan plan_trial(AttentionProblem problem, at::Device device, Variants on_trial) {

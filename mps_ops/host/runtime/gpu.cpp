@@ -66,7 +66,8 @@ void set_tuning(std::string profile, c10::Dict<std::string, double> settings) {
                     "fm_attn: the profile is 'apple', 'm5', 'nvidia' or 'hopper', not '", profile, "'");
   for (const auto& setting : settings) {
     const auto [name, value] = std::pair(setting.key(), setting.value());
-    const bool may_be_zero = name == "decode_rows" || name == "min_rows" || name == "min_keys";
+    const bool may_be_zero =
+        name == "decode_rows" || name == "min_rows" || name == "min_keys" || name == "rows_in_registers";
     const bool in_range = may_be_zero ? value >= 0 : name == "threadgroups_per_core" ? value > 0 : value >= 1;
     TORCH_CHECK_VALUE(in_range && (value <= 65536 || name == "products_per_core"), "fm_attn: ", value,
                       " is out of range for the setting '", name, "'");

@@ -50,8 +50,9 @@ std::string built_in_json(c10::Device device) {
 TilingRule rule_from(const Fields& given) {
   // A file may leave these out, and format 1 has only the first.
   std::map<std::string, double> unread = {
-      {"most_keys", kAny}, {"uses_wgmma", 0},    {"uses_tensors", 0},  {"min_rows", 0},
-      {"min_keys", 0},     {"value_size", kAny}, {"min_head_size", 0}, {"max_rows_per_core", kAny}};
+      {"most_keys", kAny},      {"uses_wgmma", 0},    {"uses_tensors", 0},  {"min_rows", 0},
+      {"min_keys", 0},          {"value_size", kAny}, {"min_head_size", 0}, {"max_rows_per_core", kAny},
+      {"rows_in_registers", 0}, {"head_slices", 1}};
   for (const auto& field : given) unread[field.key()] = field.value();
   TilingRule rule = {};
   for_each_field(rule, [&](const char* name, auto& field) {

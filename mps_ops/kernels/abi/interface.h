@@ -135,6 +135,8 @@ struct AttentionParams {
   int key_limit;     // the largest valid kv_len, or a ring's slots
   int row_tiles;
   int splits;
+  int earlier_splits;  // these two count those that other launches take
+  int later_splits;
   int split_length;  // 0 divides the live keys evenly
   int writes_stats;
   int has_grad_lse;
@@ -206,13 +208,17 @@ struct ProbeParams {
 static_assert(sizeof(Strides) == 4 * 8, "Strides is padded");
 static_assert(sizeof(LengthSource) == 8 + 2 * 4, "LengthSource is padded");
 static_assert(sizeof(Packing) == 2 * 16 + 4 * 4, "Packing is padded");
-static_assert(sizeof(AttentionParams) == 16 + 12 * 32 + 3 * 16 + 48 + 20 * 4, "AttentionParams is padded");
+static_assert(sizeof(AttentionParams) == 16 + 12 * 32 + 3 * 16 + 48 + 22 * 4, "AttentionParams is padded");
 static_assert(sizeof(LabelParams) == 16 + 2 * 32 + 8 * 4, "LabelParams is padded");
 static_assert(sizeof(ReduceParams) == 16 + 32 + 6 * 4, "ReduceParams is padded");
 static_assert(sizeof(AppendParams) == 16 + 8 * 32 + 2 * 16 + 10 * 4, "AppendParams is padded");
 
 // Tiles are made of square blocks of this size.
 FM_CONST int kBlock = 8;
+
+// On simdgroup_matrix, q.k is summed in this many equal parts, however many SIMD-groups share them. Every tiling then
+// gives a score the same bits, which the backward relies on.
+FM_FUNC constexpr int score_parts(int head_size) { return head_size <= 64 ? 1 : head_size <= 128 ? 2 : 4; }
 
 // Those of one tensor product on an M5.
 FM_CONST int kTensorColumns = 32;

@@ -61,12 +61,12 @@ FM_FUNC TermTiles differentiate_tile(const thread PairProducts& products, StepRe
   const KeyWork key_work = find_key_work(params, FM_OPTIONAL_INPUTS, group_in_dispatch, lane);
   const thread Work& work = key_work.work;
   if (key_work.slots.size() == 0) return;
-  const TileLane place = find_tile_lane(key_work.slots.begin + int(simdgroup) * kSimdgroupRows, lane);
+  const TileLane place = find_tile_lane(work, key_work.slots.begin, simdgroup, lane);
   const PairRows<KeyRows> own = {work.key_rows(k), work.value_rows(v)};
   const PairRows<QueryRows> streamed = {work.query_rows(q), work.rows_in(grad_out, params.grad_out, value_dim)};
   PairStream<QueryRows, RecordRows> stream(staging, streamed, RecordRows(records, work), simdgroup, lane);
-  GradientSum<kKeySplitWidth> key_sum;
-  GradientSum<kValueSplitWidth> value_sum;
+  GradientSum<kOwnKeyColumns> key_sum;
+  GradientSum<kOwnValueColumns> value_sum;
 
   int first = key_work.first_step(lane);
   stream.start(own, key_work.slots.begin, first, first < work.rows.end);
@@ -78,8 +78,8 @@ FM_FUNC TermTiles differentiate_tile(const thread PairProducts& products, StepRe
     const PairProducts products = stream.multiply(first);
     const TermTiles terms = plain ? differentiate_tile<true>(products, stream.records(), key_work, first, place)
                                   : differentiate_tile<false>(products, stream.records(), key_work, first, place);
-    key_sum.add(terms.grad_products, stream.keylike().from_column(work.column_split * kKeySplitWidth), lane);
-    value_sum.add(terms.weights, stream.valuelike(first).from_column(work.column_split * kValueSplitWidth), lane);
+    key_sum.add(terms.grad_products, stream.keylike().from_column(place.result_part * kOwnKeyColumns), lane);
+    value_sum.add(terms.weights, stream.valuelike(first).from_column(place.result_part * kOwnValueColumns), lane);
     await_product(key_sum.tile);
     await_product(value_sum.tile);
   }
@@ -91,8 +91,8 @@ FM_FUNC TermTiles differentiate_tile(const thread PairProducts& products, StepRe
     const bool is_present = slot < key_work.slots.end;
     const OutputRow key_row = output_row(grad_k, params.out, work, work.kv_head, slot, key_dim);
     const OutputRow value_row = output_row(grad_v, params.grad_v, work, work.kv_head, slot, value_dim);
-    key_sum.store(key_row.from_column(work.column_split * kKeySplitWidth), is_present, block, params.score.scale, work,
+    key_sum.store(key_row.from_column(place.result_part * kOwnKeyColumns), is_present, block, params.score.scale, work,
                   place);
-    value_sum.store(value_row.from_column(work.column_split * kValueSplitWidth), is_present, block, 1.0f, work, place);
+    value_sum.store(value_row.from_column(place.result_part * kOwnValueColumns), is_present, block, 1.0f, work, place);
   }
 }

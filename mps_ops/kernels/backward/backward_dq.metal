@@ -34,7 +34,7 @@ FM_FUNC ScoreTile differentiate_tile(const thread PairProducts& products, const 
       const Terms terms = differentiate<IsPlain>(scores.at(row, nth), biased.at(row, nth),
                                                  products.grad_weights.at(row, nth), records.of[row], key, work);
       grad_products.set(row, nth, terms.grad_product);
-      if (stores_grad_logits != 0 && work.column_split == 0 && place.row(row) < work.rows.end && work.keys.holds(key)) {
+      if (stores_grad_logits != 0 && place.result_part == 0 && place.row(row) < work.rows.end && work.keys.holds(key)) {
         grad_logits[int64_t(work.flat_row(place.row(row))) * band_keys + key - first_of_band] = terms.grad_logit;
       }
     }
@@ -50,14 +50,14 @@ FM_FUNC ScoreTile differentiate_tile(const thread PairProducts& products, const 
   FM_THREADGROUP_STORAGE(StagingArea, staging);
   const Work work = find_work(params, FM_OPTIONAL_INPUTS, group_in_dispatch, lane, kTileKeys);
   if (work.rows.size() == 0) return;
-  const TileLane place = find_tile_lane(work.rows.begin + int(simdgroup) * kSimdgroupRows, lane);
+  const TileLane place = find_tile_lane(work, work.rows.begin, simdgroup, lane);
   const OwnRecords own_records(RecordRows(records, work), place);
   const bool may_be_plain = kFusesExponents && own_records.have_offsets();
   const PairRows<QueryRows> own = {work.query_rows(q), work.rows_in(grad_out, params.grad_out, value_dim)};
   const PairRows<KeyRows> streamed = {work.key_rows(k), work.value_rows(v)};
   PairStream<KeyRows, NoRecords> stream(staging, streamed, NoRecords{}, simdgroup, lane);
-  GradientSum<kKeySplitWidth> sum;
-  const int first_column = work.column_split * kKeySplitWidth;
+  GradientSum<kOwnKeyColumns> sum;
+  const int first_column = place.result_part * kOwnKeyColumns;
 
   int first = work.first_step();
   stream.start(own, work.rows.begin, first, first < work.keys.end);

@@ -65,8 +65,7 @@ FM_FUNC KeyWork find_key_work(const constant AttentionParams& params, OptionalIn
   work.keys = overlap(key_work.slots, visibility.stored);
   work.rows = rows_of(visibility.tokens_seeing_any(work.keys), owner.sequence.tokens);
   work.rows.begin = work.rows.begin / kStepRows * kStepRows;
-  if (kPartial)
-    work.rows = split_of(work.rows, work.split, even_split_length(work.rows.size(), params.splits, kStepRows));
+  if (kPartial) work.rows = work.own_part_of(work.rows, kStepRows);
   key_work.work = work;
   return key_work;
 }

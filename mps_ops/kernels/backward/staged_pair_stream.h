@@ -2,8 +2,7 @@
 #pragma once
 
 #include "kernels/backward/staged_records.h"
-
-static_assert(kRows == kSimdgroups * kSimdgroupRows, "each SIMD-group has rows of its own");
+#include "kernels/mma/own_rows.h"
 
 // When fetching ahead, the next pair arrives while this one is used.
 FM_CONST int kTurnsStaged = kFetchesAhead ? 2 : 1;
@@ -14,8 +13,8 @@ FM_CONST int kStepRecordsOffset =
 FM_CONST int kStepChunks = kStepRecordsOffset + kStepKeys;
 
 struct StagingArea {
-  Chunk own_keylike[kRows * StagedKeys::kPitch];
-  Chunk own_valuelike[kRows * StagedValues::kPitch];
+  OwnRowsArea<kKeyWidth> own_keylike;
+  OwnRowsArea<kValueWidth> own_valuelike;
   Chunk streamed[kTurnsStaged * kStepChunks];
 };
 
@@ -23,6 +22,8 @@ struct StagingArea {
 template <typename Source, typename Records>
 struct PairStream {
   threadgroup StagingArea* area;
+  OwnRows<kKeyWidth> own_keylike;
+  OwnRows<kValueWidth> own_valuelike;
   PairRows<Source> rows;
   Records record_rows;
   uint simdgroup;
@@ -31,14 +32,21 @@ struct PairStream {
 
   FM_FUNC PairStream(threadgroup StagingArea& staging, PairRows<Source> streamed, Records records, uint own_simdgroup,
                      uint own_lane)
-      : area(&staging), rows(streamed), record_rows(records), simdgroup(own_simdgroup), lane(own_lane), turn(0) {}
+      : area(&staging),
+        own_keylike(staging.own_keylike, own_simdgroup, own_lane),
+        own_valuelike(staging.own_valuelike, own_simdgroup, own_lane),
+        rows(streamed),
+        record_rows(records),
+        simdgroup(own_simdgroup),
+        lane(own_lane),
+        turn(0) {}
 
   FM_FUNC bool has_rows() const { return true; }
 
   template <typename Owned>
-  FM_FUNC void start(PairRows<Owned> own, int first_own, int first, bool) const {
-    send<kRows>(StagedKeys{area->own_keylike}, own.keylike, first_own, thread_index());
-    send<kRows>(StagedValues{area->own_valuelike}, own.valuelike, first_own, thread_index());
+  FM_FUNC void start(PairRows<Owned> own, int first_own, int first, bool) {
+    own_keylike.load(own.keylike, first_own);
+    own_valuelike.load(own.valuelike, first_own);
     if (kFetchesAhead) send_pair(1 - turn, first);
   }
 
@@ -56,12 +64,10 @@ struct PairStream {
   }
 
   FM_FUNC PairProducts multiply(int first) const {
-    const int own = int(simdgroup) * kSimdgroupRows;
     PairProducts products;
-    products.grad_weights = multiply_transposed(StagedValues{area->own_valuelike}.from_row(own),
-                                                StagedValues{buffer(turn) + kStepValuesOffset}, lane);
+    products.grad_weights = own_valuelike.multiply(StagedValues{buffer(turn) + kStepValuesOffset});
     if (kSharedBuffer) replace(keylike(), rows.keylike, first);
-    products.scores = multiply_transposed(StagedKeys{area->own_keylike}.from_row(own), keylike(), lane);
+    products.scores = own_keylike.multiply(keylike());
     return products;
   }
 

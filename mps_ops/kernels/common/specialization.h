@@ -13,8 +13,13 @@ FM_CONST bool kOwnsKeys = FM_OWNS_KEYS != 0;
 
 // Gradients too wide for the registers are cut into column splits, each of which computes the scores anew.
 FM_CONST int kColumnSplits = FM_COLUMN_SPLITS > 1 ? FM_COLUMN_SPLITS : 1;
-FM_CONST int kKeySplitWidth = kKeyWidth / kColumnSplits;
-FM_CONST int kValueSplitWidth = kValueWidth / kColumnSplits;
+
+// This many adjacent SIMD-groups have the same rows, and each takes a slice of the head's columns.
+FM_CONST int kHeadSlices = FM_HEAD_SLICES;
+
+// The columns of a result that one SIMD-group sums.
+FM_CONST int kOwnKeyColumns = kKeyWidth / (kColumnSplits * kHeadSlices);
+FM_CONST int kOwnValueColumns = kValueWidth / (kColumnSplits * kHeadSlices);
 
 // A partial result is one split's state, for reduce to merge, or its term of a gradient.
 FM_CONST bool kPartial = FM_PARTIAL != 0;

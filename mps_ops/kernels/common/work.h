@@ -139,9 +139,14 @@ struct Work {
       seen = overlap(seen, Span{tiles.begin * kStepKeys, tiles.end * kStepKeys});
     }
     const Span steps = Span{start_of_step(seen.begin), seen.end};
-    const int even_length =
-        even_split_length(steps.size(), params->splits, steps_are_aligned() ? kStepKeys : alignment);
-    return overlap(seen, split_of(steps, split, params->split_length > 0 ? params->split_length : even_length));
+    return overlap(seen, own_part_of(steps, steps_are_aligned() ? kStepKeys : alignment));
+  }
+
+  FM_FUNC Span own_part_of(Span steps, int alignment) const {
+    const int all_splits = params->earlier_splits + params->splits + params->later_splits;
+    const int even_length = even_split_length(steps.size(), all_splits, alignment);
+    return split_of(steps, params->earlier_splits + split,
+                    params->split_length > 0 ? params->split_length : even_length);
   }
 };
 

@@ -12,6 +12,7 @@ struct KeyValueStream {
   DeviceRows<kKeyWidth, QueryRows> queries;
   DeviceRows<kKeyWidth, KeyRows> keys;
   DeviceRows<kValueWidth, ValueRows> values;
+  int first_row;  // within the threadgroup's
   uint lane;
   bool has_rows;
 
@@ -19,11 +20,12 @@ struct KeyValueStream {
                          uint simdgroup, uint own_lane)
       : keys(rows_from<kKeyWidth>(key_rows, 0)),
         values(rows_from<kValueWidth>(value_rows, 0)),
+        first_row(first_row_of(simdgroup)),
         lane(own_lane),
-        has_rows(int(simdgroup) * kSimdgroupRows < work.rows.size()) {}
+        has_rows(first_row < work.rows.size()) {}
 
-  FM_FUNC void start(const thread Work& work, QueryRows query_rows, int, uint simdgroup) {
-    queries = rows_from<kKeyWidth>(query_rows, work.rows.begin + int(simdgroup) * kSimdgroupRows);
+  FM_FUNC void start(const thread Work& work, QueryRows query_rows, int) {
+    queries = rows_from<kKeyWidth>(query_rows, work.rows.begin + first_row);
   }
 
   FM_FUNC void receive_keys(int first, int) { keys.first = values.first = first; }

@@ -12,8 +12,8 @@
   if (work.rows.size() == 0) return;
   KeyValueStream stream(staging, work, work.key_rows(k), work.value_rows(v), simdgroup, lane);
   int first = work.first_step();
-  stream.start(work, work.query_rows(q), first, simdgroup);
-  const TileLane place = find_tile_lane(work.rows.begin + int(simdgroup) * kSimdgroupRows, lane);
+  stream.start(work, work.query_rows(q), first);
+  const TileLane place = find_tile_lane(work, work.rows.begin, simdgroup, lane);
   TileSoftmax softmax(work.initial_state());
 
   // Every thread walks the same tiles, so every thread reaches each barrier.

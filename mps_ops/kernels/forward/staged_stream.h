@@ -1,16 +1,15 @@
 // The KeyValueStream that stages each tile in threadgroup memory.
 #pragma once
 
-#include "kernels/mma/stage.h"
+#include "kernels/mma/own_rows.h"
 
-static_assert(kRows == kSimdgroups * kSimdgroupRows, "each SIMD-group has rows of its own");
 static_assert(!(kSharedBuffer && Transfer::kWritesAtStart), "this lowering would overwrite a tile in use");
 
 FM_CONST int kKeyChunks = kTileKeys * StagedKeys::kPitch;
 FM_CONST int kValuesOffset = kSharedBuffer ? 0 : kKeyChunks;
 
 struct StagingArea {
-  Chunk queries[kRows * StagedKeys::kPitch];
+  OwnRowsArea<kKeyWidth> queries;
   Chunk keys_and_values[max_of(kKeyChunks, kValuesOffset + kTileKeys * StagedValues::kPitch)];
 };
 
@@ -21,26 +20,24 @@ struct KeyValueStream {
   ValueRows value_rows;
   Stage<kTileKeys, kKeyWidth, CacheTransfer<kKeyFormat>::Type> key_stage;
   Stage<kTileKeys, kValueWidth, CacheTransfer<kValueFormat>::Type> value_stage;
-  StagedKeys queries;
-  uint lane;
+  OwnRows<kKeyWidth> queries;
   bool has_rows;  // otherwise the SIMD-group only helps to load
 
-  // The test for rows is worth its time where they are few, which is where keys are split.
+  // The test for rows is worth its time where they are few, which is where keys are split. With slices, a product has a
+  // barrier, so no SIMD-group may skip it.
   FM_FUNC KeyValueStream(threadgroup StagingArea& area, const thread Work& work, KeyRows keys, ValueRows values,
-                         uint simdgroup, uint own_lane)
+                         uint simdgroup, uint lane)
       : key_rows(keys),
         value_rows(values),
-        key_stage(area.keys_and_values, simdgroup * uint(kSimdWidth) + own_lane),
-        value_stage(area.keys_and_values + kValuesOffset, simdgroup * uint(kSimdWidth) + own_lane),
-        queries{area.queries},
-        lane(own_lane),
-        has_rows(!kPartial || kSimdgroups == 1 || work.rows.begin + int(simdgroup) * kSimdgroupRows < work.rows.end) {}
+        key_stage(area.keys_and_values, simdgroup * uint(kSimdWidth) + lane),
+        value_stage(area.keys_and_values + kValuesOffset, simdgroup * uint(kSimdWidth) + lane),
+        queries(area.queries, simdgroup, lane),
+        has_rows(!kPartial || kSimdgroups == 1 || kHeadSlices > 1 ||
+                 work.rows.begin + first_row_of(simdgroup) < work.rows.end) {}
 
-  FM_FUNC void start(const thread Work& work, QueryRows query_rows, int first, uint simdgroup) {
-    Stage<kRows, kKeyWidth> query_stage(queries.base, key_stage.thread_index);
-    query_stage.request(query_rows, work.rows.begin);
+  FM_FUNC void start(const thread Work& work, QueryRows query_rows, int first) {
+    queries.load(query_rows, work.rows.begin);
     key_stage.request(key_rows, first);
-    queries = query_stage.receive().from_row(int(simdgroup) * kSimdgroupRows);
   }
 
   FM_FUNC void receive_keys(int first, int next) {
@@ -49,9 +46,7 @@ struct KeyValueStream {
     if (kFetchesAhead) key_stage.prefetch(key_rows, next);
   }
 
-  FM_FUNC ScoreTile multiply_keys(thread OutputTile&) const {
-    return multiply_transposed(queries, key_stage.staged, lane);
-  }
+  FM_FUNC ScoreTile multiply_keys(thread OutputTile&) const { return queries.multiply(key_stage.staged); }
 
   FM_FUNC void receive_values(int next, bool has_next) {
     value_stage.receive();
@@ -60,8 +55,11 @@ struct KeyValueStream {
   }
 
   FM_FUNC void add_values(thread OutputTile& output, const thread Weights& weights) const {
-    accumulate(output, weights, value_stage.staged, lane);
+    const int first_column = slice_of(queries.simdgroup) * kOwnValueColumns;
+    accumulate(output, weights, value_stage.staged.from_column(first_column), queries.lane);
   }
 
-  FM_FUNC void finish(thread OutputTile&) const {}
+  FM_FUNC void finish(thread OutputTile&) const {
+    await_transfers();  // there may have been no step
+  }
 };

@@ -52,8 +52,11 @@ struct TileSoftmax {
       const RowResult result =
           finish_row(work, place.row(row), states[row], applied_weight(output, row, states[row].sum));
       output.rescale(row, result.output_factor);
-      store_row<kValueWidth>(results.destination_of(work, place.row(row)), is_present, output, row, place.first_column);
-      if (is_present && place.first_column == 0) results.store_stats(work, place.row(row), result);
+      const OutputRow destination = results.destination_of(work, place.row(row));
+      store_row<kOwnValueColumns>(destination.from_column(place.result_part * kOwnValueColumns), is_present, output,
+                                  row, place.first_column);
+      if (is_present && place.first_column == 0 && place.result_part == 0)
+        results.store_stats(work, place.row(row), result);
     }
   }
 };

@@ -12,6 +12,10 @@ FM_CONST int kLaneRows = kSimdgroupRows / kBlock;
 
 static_assert(kSimdgroupRows % kBlock == 0 && kTileKeys % kBlock == 0, "tiles are whole blocks");
 
+// Within its threadgroup's.
+FM_FUNC int first_row_of(uint simdgroup) { return int(simdgroup / uint(kHeadSlices)) * kSimdgroupRows; }
+FM_FUNC int slice_of(uint simdgroup) { return int(simdgroup % uint(kHeadSlices)); }
+
 // The SIMD-group's rows by `Columns` columns, in float32. Shared code names an element by its place among the lane's
 // own, and TileLane gives its row and column. Only a lowering uses `runs`.
 template <int Columns>
@@ -25,6 +29,11 @@ struct Tile {
   FM_FUNC void set(int row, int nth, float value) { runs[row][nth / kRun][nth % kRun] = value; }
   FM_FUNC void rescale(int row, float factor) {
     FM_EACH (run, kRuns) runs[row][run] *= factor;
+  }
+  FM_FUNC void add(const thread Tile& other) {
+    FM_EACH (row, kLaneRows) {
+      FM_EACH (run, kRuns) runs[row][run] += other.runs[row][run];
+    }
   }
   FM_FUNC void clear() {
     FM_EACH (row, kLaneRows) {

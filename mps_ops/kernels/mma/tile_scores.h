@@ -8,13 +8,16 @@
 struct TileLane {
   int first_row;
   int first_column;
+  int result_part;  // which kOwnKeyColumns or kOwnValueColumns columns of a result its SIMD-group sums
 
   FM_FUNC int row(int nth) const { return first_row + nth * kBlock; }
   FM_FUNC int column(int nth) const { return first_column + columns_ahead(nth); }
 };
 
-FM_FUNC TileLane find_tile_lane(int first_row, uint lane) {
-  return TileLane{first_row + block_row_of(lane), block_column_of(lane)};
+// `first_row` is the threadgroup's.
+FM_FUNC TileLane find_tile_lane(const thread Work& work, int first_row, uint simdgroup, uint lane) {
+  return TileLane{first_row + first_row_of(simdgroup) + block_row_of(lane), block_column_of(lane),
+                  work.column_split * kHeadSlices + slice_of(simdgroup)};
 }
 
 FM_FUNC float max_across_row(float value) {
