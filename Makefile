@@ -11,7 +11,7 @@ PIP_OPTIONS := --quiet --disable-pip-version-check
 PIP_INSTALL := $(BIN)/pip install $(PIP_OPTIONS)
 APPLE_PACKAGES := $(patsubst requirements/apple-link-%.txt,build/apple-link/packages/%/fetched,\
   $(wildcard requirements/apple-link-*.txt))
-NATIVE_SOURCES := find mps_ops tests \( -name '*.h' -o -name '*.cpp' -o -name '*.mm' -o -name '*.metal' \)
+NATIVE_SOURCES := find mps_ops tests benchmarks \( -name '*.h' -o -name '*.cpp' -o -name '*.mm' -o -name '*.metal' \)
 
 ifeq ($(shell uname -s),Darwin)
 CLANG_FORMAT := $(BIN)/clang-format

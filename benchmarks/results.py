@@ -12,13 +12,18 @@ class Figure:
     at_least: float | None = None
     at_most: float | None = None
 
+    @property
+    def is_met(self) -> bool:
+        if self.at_least is not None:
+            return self.value >= self.at_least
+        return self.at_most is None or self.value <= self.at_most
+
     def __str__(self) -> str:
         text = f"{self.name} {self.value:.2f}" if isinstance(self.value, float) else f"{self.name} {self.value}"
-        if self.at_least is not None:
-            return f"{text} (target >= {self.at_least}: {'met' if self.value >= self.at_least else 'NOT MET'})"
-        if self.at_most is not None:
-            return f"{text} (target <= {self.at_most}: {'met' if self.value <= self.at_most else 'NOT MET'})"
-        return text
+        if self.at_least is None and self.at_most is None:
+            return text
+        target = f"<= {self.at_most}" if self.at_least is None else f">= {self.at_least}"
+        return f"{text} (target {target}: {'met' if self.is_met else 'NOT MET'})"
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import torch
 from support import ROOT, SIMULATED
 
 from benchmarks import patterns, peers
+from benchmarks.alu_model import modeled_copy, shares
 from benchmarks.families import ModelShape
 from benchmarks.groups import DENSE, Group
 from benchmarks.limits import has_peak, peak_bytes
@@ -84,6 +85,26 @@ def test_the_peak_is_that_of_the_call_alone(device):
 def test_a_missed_target_is_marked():
     figures = Figure("ratio", 0.89, at_least=0.9), Figure("ratio", 0.9, at_least=0.9), Figure("spills", 4, at_most=0)
     assert ["NOT MET" in str(figure) for figure in figures] == [True, False, True]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the model may run here")
+def test_the_alu_model_names_the_gpu_that_it_needs():
+    run = subprocess.run([sys.executable, "-m", "benchmarks.alu_model"], cwd=ROOT, capture_output=True, text=True)
+    assert (run.returncode, "needs an H100" in run.stderr) == (2, True)
+
+
+def test_the_alu_models_changes_still_apply(tmp_path):
+    modeled_copy.write_to(tmp_path)
+    assert (tmp_path / "mps_ops/cuda/cuda_gpu.cpp").read_text().count("padded_bytes(") == 3
+
+
+@pytest.mark.parametrize(("share", "status"), [(77.0, 0), (76.9, 1)])
+def test_the_alu_model_fails_on_a_miss(monkeypatch, capsys, share, status):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "no GPU")
+    monkeypatch.setattr(shares, "peak_rate", lambda: 1.0)
+    monkeypatch.setattr(shares, "share_of", lambda *case: share)
+    assert shares.main() == status
+    assert capsys.readouterr().out.count("target >=") == len(shares.TARGETS)
 
 
 @pytest.mark.mps
