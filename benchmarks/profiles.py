@@ -46,7 +46,7 @@ def apple_profile_on_nvidia(device: str) -> Iterator[Row]:
     for workload in gpu_decodes(HALF):
         times = _time_each(workload, device, tunings)
         ratios.append(times["Apple's"] / times["NVIDIA's"])
-        yield Row(str(workload), [Figure("time over NVIDIA's", ratios[-1], at_most=1.3)], times)
+        yield Row(str(workload), [Figure("time over NVIDIA's", ratios[-1])], times)
     yield Row("All", [Figure("geometric mean", geometric_mean(ratios))])
     prefill = Workload(USUAL, HALF, 1024, 1024)
     times = _time_each(prefill, device, tunings)

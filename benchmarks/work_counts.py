@@ -88,7 +88,7 @@ def compiled_registers(device: str) -> Iterator[Row]:
             int(re.findall(pattern, report)[0]) for pattern in (r"Used (\d+) reg", r"(\d+) bytes spill stores")
         )
         yield Row(
-            f"{launch.kernel:7} D={heads[2]:<3}",
+            f"{launch.kernel:7} T={tokens:<4} D={heads[2]:<3}",
             [Figure("registers", used, at_most=128), Figure("bytes spilled", spilled, at_most=0)],
         )
 
