@@ -53,8 +53,8 @@ def patterned(pattern: patterns.Pattern, tokens: int, batch: int = 1, dtype: tor
 def groups(device: str) -> list[Group]:
     several_tokens = [Workload(USUAL, HALF, 32768, tokens) for tokens in (4, 16)]
     paged_and_ring: list[Workload] = [kind(USUAL, HALF, 32768) for kind in (Paged, Ring)]
-    int8 = [Workload(USUAL, HALF, 8192, batch=16, storage="int8")]
-    caches = [Group("Paged and ring decode", paged_and_ring, DENSE), Group("int8 decode", int8, DENSE)]
+    int8, int4 = ([Workload(USUAL, HALF, 8192, batch=16, storage=storage)] for storage in ("int8", "int4"))
+    caches = [Group("Paged and ring decode", paged_and_ring, DENSE), Group("Quantized decode", int8 + int4, DENSE)]
     if device == "cpu":
         return [
             *(Group("Decode", decodes(dtype, 4096, 32768), mean=3.0, minimum=1.0) for dtype in (SINGLE, BFLOAT)),
@@ -96,4 +96,5 @@ def groups(device: str) -> list[Group]:
         ),
         Group("Paged and ring decode", paged_and_ring, DENSE, minimum=0.9),
         Group("int8 decode", int8, DENSE, minimum=1.4),
+        Group("int4 decode", int4, DENSE, minimum=1.6),
     ]

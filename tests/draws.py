@@ -214,6 +214,9 @@ def check_ring(draw, device, heads, batch, tokens, keys, options, quantize=None,
     assert_accurate(out, q, *as_stored(cache, k, v), lse, causal=True, window_size=(window - 1, 0), **options)
 
 
+FORMATS = ("int8", "int4", ("int8", "int4"), ("int4", None))
+
+
 def check_quantized(draw, device, heads, batch, tokens, keys, options, **kinds):
     q, *rows = make_inputs(heads, tokens, keys + tokens, batch=batch, **kinds)
     k, v = map(with_outliers, rows)
@@ -223,7 +226,7 @@ def check_quantized(draw, device, heads, batch, tokens, keys, options, **kinds):
     if draw.random() < 0.3:
         options["mask"] = draw_mask(draw, (batch, heads[0], tokens, keys + tokens), q.dtype)
     sizes = (batch, *heads[1:], draw.choice([None, keys + tokens, keys + tokens + 9]))
-    cache = poisoned_cache(*sizes, value_dim=v.shape[3], quantize="int8", dtype=q.dtype, device=device)
+    cache = poisoned_cache(*sizes, value_dim=v.shape[3], quantize=draw.choice(FORMATS), dtype=q.dtype, device=device)
     out, lse = step_through(draw, cache, q, k, v, options)
     assert_quantized(cache, k, v)
     assert_accurate(out, q, *as_stored(cache, k, v), lse, causal=True, **options)
@@ -236,7 +239,8 @@ CHECKS = {
     check_paged: 3,
     check_packed_and_paged: 1,
     check_quantized: 3,
-    functools.partial(check_ring, quantize="int8"): 1,
+    functools.partial(check_ring, quantize="int8"): 0.5,
+    functools.partial(check_ring, quantize="int4"): 0.5,
 }
 
 

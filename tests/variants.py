@@ -16,12 +16,14 @@ import torch_fm_attn as fa
 from torch_fm_attn._extension.limits import DTYPES, MAX_GRADIENT_HEAD_SIZE
 from torch_fm_attn._extension.tuning import tuned
 from torch_fm_attn._functional.explain import parse_plan
+from torch_fm_attn._kv_cache.rows import empty
 
 internal = torch.ops.fm_attn_internal
 
 HEAD_SIZES = range(16, 577, 16)  # a size between two of these takes the library of the larger
 # Those that reach each tiling of the profile, each width of decode, unequal widths and a partial column split.
 TELLING_HEAD_SIZES = [(16, 16), (64, 64), (80, 128), (256, 192), (512, 512), (576, 304)]
+FORMATS = ("int8", "int4")
 ROW_COUNTS = (1, 2, 4, 8, 9, 17)
 
 
@@ -38,19 +40,14 @@ def _plans(head_sizes):
                 yield fa.explain(*inputs, mask=mask)
                 if rows == 1 and max(dim, value_dim) <= MAX_GRADIENT_HEAD_SIZE:
                     yield parse_plan(internal.explain_backward(*inputs, mask=mask))
-            for dtype, dim, rows in itertools.product(DTYPES, (64, 128), (4, 256)):  # which also merge many rows
-                quantized, exponents = (
-                    _meta(1, 1, 500, dim, dtype=torch.int8),
-                    _meta(1, 1, 500, dim // 8, dtype=torch.uint8),
-                )
-                q = _meta(1, rows, 1, dim, dtype=dtype)
-                yield parse_plan(
-                    internal.explain(q, quantized, quantized, k_exponents=exponents, v_exponents=exponents)
-                )
-    for dtype in DTYPES:
-        new, quantized, exponents = _meta(1, 1, 1, 8, dtype=dtype), (torch.int8, 8), (torch.uint8, 1)
-        caches = (_meta(1, 1, 8, size, dtype=kind) for kind, size in (quantized, quantized, exponents, exponents))
-        yield parse_plan(internal.explain_append(new, new, *caches))
+            for dtype, dim, rows, format in itertools.product(DTYPES, (64, 128), (4, 256), FORMATS):
+                q = _meta(1, rows, 1, dim, dtype=dtype)  # 256 rows also take the merge for many
+                stored, exponents = empty(q, (1, 1, 500, dim), format)
+                yield parse_plan(internal.explain(q, stored, stored, k_exponents=exponents, v_exponents=exponents))
+    for dtype, format in itertools.product(DTYPES, FORMATS):
+        new = _meta(1, 1, 1, 8, dtype=dtype)
+        (keys, k_exponents), (values, v_exponents) = (empty(new, (1, 1, 8, 8), format) for _ in "kv")
+        yield parse_plan(internal.explain_append(new, new, keys, values, k_exponents, v_exponents))
     for dtype, dim in itertools.product(DTYPES, (5, 64)):
         yield parse_plan(internal.explain_append(*(_meta(1, 1, tokens, dim, dtype=dtype) for tokens in (1, 1, 8, 8))))
     yield parse_plan(internal.explain_probe())

@@ -9,6 +9,7 @@ from torch import Tensor
 _WORD = 0xFFFFFFFF
 GROUP_SIZE = 8  # columns of a quantized cache that share an exponent
 NAN_EXPONENT = 232
+_INT4_BIAS, _INT4_NAN = 92, 58  # of its 6-bit exponent
 
 
 def _per_row(length: int | Tensor) -> Tensor:
@@ -159,23 +160,63 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, 
     return evaluate(q, k, v, **options)[:2]
 
 
-def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
+def quantize(rows: Tensor, format: str = "int8") -> tuple[Tensor, Tensor]:
     """What an int8 cache stores for rows [..., D]: int8 values [..., D], and uint8 exponents [..., ceil(D / 8)].
 
     A value c stands for c x 2^(e - 127), and the largest of a group is at least 64. A group that holds a NaN, an
     infinity or a magnitude from 2^111 on gets `NAN_EXPONENT`.
+
+    With "int4", those values are rounded again, and D is padded to a multiple of 8. That gives uint8 pairs of 4-bit
+    values [..., D / 2], and two bytes for each group, [..., D / 4]. docs/quantization.md describes them.
     """
+    if format not in ("int8", "int4"):
+        raise ValueError(f"format is {format!r}, but it must be 'int8' or 'int4'")
     columns = rows.shape[-1]
     groups = torch.nn.functional.pad(rows.cpu().float(), (0, -columns % GROUP_SIZE)).unflatten(-1, (-1, GROUP_SIZE))
     float_exponents = groups.view(torch.int32) >> 23 & 0xFF
     exponents = (float_exponents.amax(dim=-1, keepdim=True) - 6).clamp(1, NAN_EXPONENT)
     quantized = (groups.double() / _scale_of(exponents)).round().clamp(-127, 127).nan_to_num(0)
+    if format == "int4":
+        return _rounded_to_int4(quantized.long(), exponents)
     return quantized.flatten(-2)[..., :columns].to(torch.int8), exponents.squeeze(-1).to(torch.uint8)
+
+
+def _rounded_to_int4(groups: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor]:
+    """A 4-bit c stands for the int8 sign x (start - c x step)."""
+    field = (exponents - _INT4_BIAS).clamp(0, _INT4_NAN)
+    is_negative = -groups.amin(-1, keepdim=True) > groups.amax(-1, keepdim=True)
+    is_number = (field > 0) & (field < _INT4_NAN)
+    flipped = groups.where(~is_negative, -groups)
+    start = (2 * (flipped.amax(-1, keepdim=True) / 2).round().long()).clamp(max=126)
+    span = (start - flipped.amin(-1, keepdim=True)).minimum(2 * start - 1)
+
+    def steps_to(distance: Tensor, step: Tensor) -> Tensor:
+        return ((2 * distance + step) // (2 * step)).minimum((2 * start - 1) // step).clamp(0, 15)
+
+    step = ((span + 14) // 15).clamp(min=2)
+    step = ((steps_to(span, step) * step + 14) // 15).maximum(step - 1).clamp(min=2)
+    values = steps_to(start - flipped, step)
+    values = values.where(is_number, 15).flatten(-2)
+    grids = field * 1024 + is_number * ((start - 64) * 16 + is_negative * 16 + step - 2)
+    grid_bytes = torch.cat([grids % 256, grids // 256], dim=-1).flatten(-2)
+    return (values[..., ::2] + 16 * values[..., 1::2]).to(torch.uint8), grid_bytes.to(torch.uint8)
+
+
+def as_int8(pairs: Tensor, grid_bytes: Tensor) -> tuple[Tensor, Tensor]:
+    """int4 rows as the int8 values and exponents that stand for the same numbers, on their device."""
+    values = torch.stack([pairs % 16, pairs // 16], dim=-1).flatten(-2).unflatten(-1, (-1, GROUP_SIZE)).int()
+    grids = (grid_bytes[..., ::2].int() + 256 * grid_bytes[..., 1::2].int())[..., None]
+    field, start, sign, step = grids // 1024, 64 + grids // 32 % 32 * 2, 1 - grids // 16 % 2 * 2, 2 + grids % 16
+    exponents = (field + _INT4_BIAS).masked_fill(field >= _INT4_NAN, NAN_EXPONENT).squeeze(-1)
+    return ((field > 0) * sign * (start - values * step)).flatten(-2), exponents
 
 
 def dequantize(codes: Tensor, exponents: Tensor) -> Tensor:
     """The numbers that attention reads from them, in float64 on the CPU. They are exact in the rows' dtype."""
-    return codes.cpu() * _scale_of(exponents.cpu()).repeat_interleave(GROUP_SIZE, dim=-1)[..., : codes.shape[-1]]
+    codes, exponents = codes.cpu(), exponents.cpu()
+    if codes.dtype == torch.uint8:
+        codes, exponents = as_int8(codes, exponents)
+    return codes * _scale_of(exponents).repeat_interleave(GROUP_SIZE, dim=-1)[..., : codes.shape[-1]]
 
 
 def _scale_of(exponents: Tensor) -> Tensor:

@@ -87,11 +87,15 @@ void append_rows(const AppendCall& call, const at::Tensor& rows, const Stored& s
         const StridedRow<const T> from(rows, {batch, token}, head);
         from.read(numbers, exponents.defined() ? dim : angles.columns());
         angles.turn(numbers);
-        if (exponents.defined()) {
+        if (stored.format() == kInt4) {
+          uint8_t* const nibbles = StridedRow<uint8_t>(cache, place, head).first;
+          uint8_t* const grids = StridedRow<uint8_t>(exponents, place, head).first;
+          for (int d = 0; d < dim; d += kGroupSize)
+            quantize_to_int4(numbers + d, nibbles + d / 2, grids + 2 * d / kGroupSize);
+        } else if (stored.format() == kInt8) {
           int8_t* const quantized = StridedRow<int8_t>(cache, place, head).first;
           uint8_t* const exponent = StridedRow<uint8_t>(exponents, place, head).first;
-          for (int d = 0; d < dim; d += kInt8GroupSize)
-            exponent[d / kInt8GroupSize] = quantize(numbers + d, quantized + d);
+          for (int d = 0; d < dim; d += kGroupSize) exponent[d / kGroupSize] = quantize(numbers + d, quantized + d);
         } else {
           const StridedRow<T> to(cache, place, head);
           to.copy_from(from, dim);

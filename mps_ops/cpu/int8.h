@@ -41,37 +41,34 @@ C10_ALWAYS_INLINE at::vec::Vectorized<int8_t> int8_at(const int8_t* quantized) {
   }
 }
 
-// `column` is a multiple of the lesser of kLanes and kInt8GroupSize.
+// `column` is a multiple of the lesser of kLanes and kGroupSize.
 C10_ALWAYS_INLINE Floats floats_at(Int8Row row, size_t column) {
-  static_assert(kLanes <= 2 * kInt8GroupSize, "a vector spans at most two groups");
-  const uint8_t* exponent = row.exponents + column / kInt8GroupSize;
+  static_assert(kLanes <= 2 * kGroupSize, "a vector spans at most two groups");
+  const uint8_t* exponent = row.exponents + column / kGroupSize;
   Floats steps(kInt8Scales[exponent[0]]);
-  if constexpr (kLanes > kInt8GroupSize)
-    steps = Floats::blend<(0xff << kInt8GroupSize)>(steps, Floats(kInt8Scales[exponent[1]]));
+  if constexpr (kLanes > kGroupSize)
+    steps = Floats::blend<(0xff << kGroupSize)>(steps, Floats(kInt8Scales[exponent[1]]));
   return at::vec::convert<float>(int8_at(row.quantized + column)) * steps;
 }
 
 inline void widen(Int8Row from, float* to, int count) {
-  int index = 0;
-  for (; index + kLanes <= count; index += kLanes) floats_at(from, index).store(to + index);
-  if (0 < index && index < count) return floats_at(from, count - kLanes).store(to + count - kLanes);
-  for (; index < count; ++index)
-    to[index] = from.quantized[index] * kInt8Scales[from.exponents[index / kInt8GroupSize]];
+  if (count >= kLanes) return widen_vectors(from, to, count);
+  for (int index = 0; index < count; ++index) to[index] = from.quantized[index] * kInt8Scales[from.exponents[0]];
 }
 
 // Writes one group's quantized values, and returns its exponent.
 inline uint8_t quantize(const float* group, int8_t* quantized) {
   uint32_t largest = 0;
-  for (int index = 0; index < kInt8GroupSize; ++index)
+  for (int index = 0; index < kGroupSize; ++index)
     largest = max_of(largest, c10::bit_cast<uint32_t>(group[index]) & 0x7fffffffu);
   const uint32_t exponent = exponent_for(largest);
   if (exponent == kNanExponent) {
-    std::fill_n(quantized, kInt8GroupSize, 0);
+    std::fill_n(quantized, kGroupSize, 0);
   } else {
     const float inverse = c10::bit_cast<float>((254 - exponent) << 23);
-    int rounded[kInt8GroupSize];
-    for (int index = 0; index < kInt8GroupSize; ++index) rounded[index] = int(std::rint(group[index] * inverse));
-    for (int index = 0; index < kInt8GroupSize; ++index)
+    int rounded[kGroupSize];
+    for (int index = 0; index < kGroupSize; ++index) rounded[index] = int(std::rint(group[index] * inverse));
+    for (int index = 0; index < kGroupSize; ++index)
       quantized[index] = int8_t(max_of(min_of(rounded[index], kMaxInt8), -kMaxInt8));
   }
   return uint8_t(exponent);

@@ -53,16 +53,18 @@ struct Cache {
   }
 };
 
-template <>
-struct Cache<int8_t> {
-  using Row = Int8Row;
-  Heads<int8_t> quantized;
+// int8 values, or pairs of int4 in a uint8.
+template <typename T>
+  requires std::is_integral_v<T>
+struct Cache<T> {
+  using Row = std::conditional_t<std::is_signed_v<T>, Int8Row, Int4Row>;
+  Heads<T> quantized;
   Heads<uint8_t> exponents;
 
   explicit Cache(const Stored& stored) : quantized(stored.data), exponents(stored.exponents) {}
 
   void list(Place first, int64_t head, int count, Row* rows) const {
-    const Rows<int8_t> page = quantized.of(first.page, head);
+    const Rows<T> page = quantized.of(first.page, head);
     const Rows<uint8_t> page_exponents = exponents.of(first.page, head);
     for (int index = 0; index < count; ++index)
       rows[index] = {address_in(page, first.slot + index), address_in(page_exponents, first.slot + index)};
@@ -76,7 +78,7 @@ class Loader {
 
  public:
   Loader(const KVView& kv, const Stored& stored)
-      : cache_(stored), pages_(kv), slots_(kv.slots), dim_(int(stored.data.size(3))) {}
+      : cache_(stored), pages_(kv), slots_(kv.slots), dim_(int(stored.columns())) {}
 
   // Takes the first `keys` of `wanted`.
   void fetch(int64_t batch, int64_t head, Span wanted, int rotation, int keys, float* staging) {
@@ -107,14 +109,15 @@ class Loader {
 };
 
 template <typename Layout>
-using AnyLoader =
-    std::variant<Loader<float, Layout>, Loader<at::Half, Layout>, Loader<at::BFloat16, Layout>, Loader<int8_t, Layout>>;
+using AnyLoader = std::variant<Loader<float, Layout>, Loader<at::Half, Layout>, Loader<at::BFloat16, Layout>,
+                               Loader<int8_t, Layout>, Loader<uint8_t, Layout>>;
 
 template <typename Layout>
 AnyLoader<Layout> loader_for(const KVView& kv, const Stored& stored) {
   const auto make = [&](auto element) {
     return AnyLoader<Layout>(std::in_place_type<Loader<decltype(element), Layout>>, kv, stored);
   };
+  if (stored.format() == kInt4) return make(uint8_t());
   return stored.format() == kInt8 ? make(int8_t()) : with_dtype_of(stored.data, make);
 }
 

@@ -1,7 +1,7 @@
 // Keeps memory working during the arithmetic, for rows that are read once, straight from a tensor.
 #pragma once
 
-#include "cpu/int8.h"
+#include "cpu/int4.h"
 #include "cpu/rows.h"
 
 namespace fm::cpu {
@@ -25,6 +25,7 @@ const T* elements_in(const T* row) {
 }
 
 inline const int8_t* elements_in(Int8Row row) { return row.quantized; }
+inline const uint8_t* elements_in(Int4Row row) { return row.quantized; }
 
 // Prefetches the next `count` rows while a loop of `steps` steps works on the first `count`. It goes in address order,
 // which memory serves much faster than the order in which a product reads. A step reads at most kVectors vectors.
@@ -34,7 +35,7 @@ class ReadAhead {
   ReadAhead(Streamed<Row> rows, int count, int steps)
       : row_(rows.rows + count),
         last_row_(row_ + count - 1),
-        row_bytes_(rows.dim * kElementBytes),
+        row_bytes_(rows.dim * kElementBits / 8),
         step_bytes_(ceil_div(row_bytes_, max_of(steps / count, 1))) {}
 
   C10_ALWAYS_INLINE void step() {
@@ -45,15 +46,15 @@ class ReadAhead {
     }
     offset_ += step_bytes_;
     if (offset_ >= row_bytes_) {
-      if constexpr (std::is_same_v<Row, Int8Row>) prefetch(row_->exponents);
+      if constexpr (!std::is_pointer_v<Row>) prefetch(row_->exponents);
       offset_ = 0;
       row_ += row_ != last_row_;
     }
   }
 
  private:
-  static constexpr int kElementBytes = sizeof(*elements_in(Row()));
-  static constexpr int kLinesPerStep = ceil_div(kVectors * kLanes * kElementBytes, kCacheLineBytes);
+  static constexpr int kElementBits = std::is_same_v<Row, Int4Row> ? 4 : 8 * sizeof(*elements_in(Row()));
+  static constexpr int kLinesPerStep = ceil_div(kVectors * kLanes * kElementBits, 8 * kCacheLineBytes);
 
   const Row *row_, *last_row_;
   int row_bytes_, step_bytes_;

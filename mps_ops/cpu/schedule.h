@@ -26,7 +26,7 @@ struct Shape {
         kv_heads(call.kv.k.data.size(1)),
         group(int(call.q.size(1) / kv_heads)),
         tokens(int(call.q.size(2))),
-        dims{int(call.q.size(3)), int(call.kv.v.data.size(3))} {}
+        dims{int(call.q.size(3)), int(call.kv.v.columns())} {}
 
   int64_t rows_per_kv_head() const { return int64_t(group) * tokens; }
 

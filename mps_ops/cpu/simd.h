@@ -45,12 +45,17 @@ C10_ALWAYS_INLINE Floats floats_at(const T* row, size_t column) {
 // The length of a row that is kept as whole vectors.
 inline int padded(int dim) { return round_up(dim, kLanes); }
 
+// Of at least kLanes columns, in any number format. The last vector may overlap the one before it.
+template <typename Row>
+void widen_vectors(Row from, float* to, int count) {
+  for (int index = 0; index + kLanes <= count; index += kLanes) floats_at(from, index).store(to + index);
+  if (count % kLanes) floats_at(from, count - kLanes).store(to + count - kLanes);
+}
+
 template <typename T>
 void widen(const T* from, float* to, int count) {
-  int index = 0;
-  for (; index + kLanes <= count; index += kLanes) floats_at(from + index).store(to + index);
-  if (0 < index && index < count) return floats_at(from + count - kLanes).store(to + count - kLanes);
-  for (; index < count; ++index) to[index] = float(from[index]);
+  if (count >= kLanes) return widen_vectors(from, to, count);
+  for (int index = 0; index < count; ++index) to[index] = float(from[index]);
 }
 
 // `from` is [rows, columns].

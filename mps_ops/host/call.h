@@ -61,12 +61,16 @@ struct Scoring {
   at::Tensor slopes = {};  // [B, H]
 };
 
+// Of 4-D rows in any number format.
+inline int64_t columns_of(const at::Tensor& rows) { return rows.size(3) * (rows.scalar_type() == at::kByte ? 2 : 1); }
+
 // K or V in its number format. See kernels/abi/formats.h.
 struct Stored {
   at::Tensor data;            // [B, Hkv, S, D], or a pool [pages, Hkv, page size, D]
-  at::Tensor exponents = {};  // for kInt8: uint8, with an eighth of the columns. Both then have a last stride of 1.
+  at::Tensor exponents = {};  // uint8, if `data` is int8, or uint8 for int4. Both then have a last stride of 1.
 
-  int format() const { return exponents.defined() ? kInt8 : kPlain; }
+  int format() const { return !exponents.defined() ? kPlain : data.scalar_type() == at::kByte ? kInt4 : kInt8; }
+  int64_t columns() const { return columns_of(data); }
 };
 
 // Where key j of batch row b lies.

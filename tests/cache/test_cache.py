@@ -229,7 +229,7 @@ def test_autocast_leaves_the_storage_alone(device):
         ({"sliding_window": 0}, ValueError, "sliding_window is 0"),
         ({"sliding_window": 9, "capacity": 8}, ValueError, "capacity is 8, but it must be at least 9"),
         ({"dtype": torch.float64}, TypeError, "torch.float64"),
-        ({"quantize": "int4"}, ValueError, "quantize is 'int4', but it must be 'int8' or None"),
+        ({"quantize": "int2"}, ValueError, "quantize is 'int2', but it must be 'int8', 'int4' or None"),
     ],
 )
 def test_bad_construction(arguments, error, message):

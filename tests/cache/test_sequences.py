@@ -82,7 +82,11 @@ class Sequence:
         self.kv_heads, batch = draw.randint(1, 2), draw.randint(1, 3)
         window = draw.choice([None, None, draw.randint(1, 9), draw.randint(1, 9)])
         capacity = window + draw.randint(0, 9) if window else draw.choice([None, draw.randint(1, 120)])
-        kind = {"sliding_window": window, "quantize": draw.choice([None, None, "int8"]), "value_dim": self.sizes[1]}
+        kind = {
+            "sliding_window": window,
+            "quantize": draw.choice([None, None, "int8", "int4"]),
+            "value_dim": self.sizes[1],
+        }
         cache = poisoned_cache(batch, self.kv_heads, self.sizes[0], capacity, dtype=self.dtype, device=device, **kind)
         empty = (torch.zeros(batch, self.kv_heads, 0, size) for size in self.sizes)
         self.pairs, self.log = [[cache, Tokens(*empty, capacity, window)]], [repr(cache)]
@@ -244,6 +248,8 @@ class Sequence:
 
     def op_edit_values(self):
         cache = self.cache
+        if cache.quantize == "int4":
+            return self.op_read()
         edit = self.draw.choice([lambda: setattr(cache, "values", -cache.values), lambda: cache.values.neg_()])
         return edit, self.tokens.changed(v=-self.tokens.v)
 

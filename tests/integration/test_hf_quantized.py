@@ -1,43 +1,44 @@
-"""`hf.Cache(quantize="int8")` on tiny models, against eager attention on the numbers that it stores."""
+"""A quantized `hf.Cache` on tiny models, against eager attention on the numbers that it stores."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
-from support.caches import bytes_of
+from support.caches import as_stored, bytes_of
 from support.hf import MODES, Spy, assert_close, compiling_afresh, eager, ours, prompt_for
 from support.tiny_models import VOCABULARY, generated_logits, left_padded, tiny_model
 from torch._dynamo.utils import counters
 
-from torch_fm_attn import hf, reference
+from torch_fm_attn import hf
 
 
-def recording_cache(config, capacity=None):
-    cache, record = hf.Cache(config, capacity, quantize="int8"), []
+def recording_cache(config, capacity=None, quantize="int8"):
+    cache, record = hf.Cache(config, capacity, quantize), []
     update = cache.update
     cache.update = lambda k, v, *rest, **named: record.append((k, v)) or update(k, v, *rest, **named)
     return cache, record
 
 
-def replaying_cache(config, record):
+def replaying_cache(config, record, quantize="int8"):
     """A stock cache that stores what ours did. Its model's own keys could round to a neighbouring int8."""
     cache = transformers.DynamicCache(config=config)
     update = cache.update
 
     def replay(k, v, *rest, **named):
-        stored = (reference.dequantize(*reference.quantize(rows)).float() for rows in record.pop(0))
+        stored = (rows.float() for rows in as_stored(SimpleNamespace(quantize=quantize), *record.pop(0)))
         return update(*stored, *rest, **named)
 
     cache.update = replay
     return cache
 
 
-def check_generation(stock, model, mode, steps):
+def check_generation(stock, model, mode, steps, quantize="int8"):
     inputs, options = prompt_for(mode), {} if mode == "static" else MODES[mode]
-    cache, record = recording_cache(model.config, 40 if mode == "static" else None)
+    cache, record = recording_cache(model.config, 40 if mode == "static" else None, quantize)
     logits = generated_logits(model, inputs, steps, past_key_values=cache, **options)
-    replay = replaying_cache(stock.config, record)
+    replay = replaying_cache(stock.config, record, quantize)
     assert_close(logits, generated_logits(stock, inputs, steps, past_key_values=replay, **options))
 
 
@@ -45,6 +46,12 @@ def check_generation(stock, model, mode, steps):
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt_oss"])
 def test_generation(model_type, mode):
     check_generation(eager(model_type), ours(model_type), mode, 20)
+
+
+@pytest.mark.parametrize("mode", ["beam", "static"])
+@pytest.mark.parametrize("quantize", ["int4", ("int8", "int4"), (None, "int4")], ids=str)
+def test_generation_in_other_formats(quantize, mode):
+    check_generation(eager("gemma2"), ours("gemma2"), mode, 20, quantize)
 
 
 @pytest.mark.parametrize("mode", ["greedy", "beam", "static"])
@@ -125,8 +132,8 @@ def test_a_model_that_needs_its_cached_keys_is_refused_by_name():
 
 
 def test_what_cannot_be_quantized_is_refused():
-    with pytest.raises(ValueError, match="quantize is 'int4'"):
-        hf.Cache(eager("llama").config, quantize="int4")
+    with pytest.raises(ValueError, match="quantize is 'int2'"):
+        hf.Cache(eager("llama").config, quantize="int2")
     with pytest.raises(ValueError, match="'llama4_text' keeps keys in a DynamicSlidingWindowLayer"):
         hf.Cache(transformers.Llama4TextConfig(), quantize="int8")
 

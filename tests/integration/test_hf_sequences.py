@@ -40,7 +40,7 @@ class Sequence:
         kinds = draw.choices(["sliding_attention", "full_attention"], k=3)
         sizes = {"num_hidden_layers": 3, "layer_types": kinds, "sliding_window": draw.randint(2, 9)}
         self.config = transformers.Gemma2Config(attn_implementation="fm_attn", **sizes)
-        self.capacity, self.quantize = draw.choice([None, None, CAPACITY]), draw.choice([None, None, "int8"])
+        self.capacity, self.quantize = draw.choice([None, None, CAPACITY]), draw.choice([None, None, "int8", "int4"])
         self.pairs = [
             [hf.Cache(self.config, self.capacity, self.quantize), transformers.DynamicCache(config=self.config)]
         ]
@@ -97,7 +97,9 @@ class Sequence:
         return self.ours.batch_size if self.ours.batch_size > 0 else self.batch
 
     def as_stored(self, rows):
-        return reference.dequantize(*reference.quantize(rows)).to(rows.dtype) if self.quantize else rows
+        if not self.quantize:
+            return rows
+        return reference.dequantize(*reference.quantize(rows, self.quantize))[..., : rows.shape[3]].to(rows.dtype)
 
     def op_start(self):
         if self.sizes[0] == self.sizes[1] or not self.capacity:

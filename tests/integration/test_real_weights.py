@@ -37,7 +37,8 @@ def test_smollm2(device):
 
 
 @pytest.mark.long
-def test_an_int8_cache_raises_smollm2s_perplexity_by_under_one_percent(device):
+@pytest.mark.parametrize(("format", "most"), [("int8", 1.01), (("int8", "int4"), 1.01), ("int4", 1.04)], ids=str)
+def test_a_quantized_cache_raises_smollm2s_perplexity_little(device, format, most):
     """On 4096 tokens of Python's reference manual, which comes with Python."""
     if device == "mps" and SIMULATED:
         pytest.skip("too much work for the simulator")
@@ -55,10 +56,10 @@ def test_an_int8_cache_raises_smollm2s_perplexity_by_under_one_percent(device):
     with torch.no_grad():
         plain = perplexity(None)
         with Spy() as spy:
-            quantized = perplexity("int8")
-    print(f"perplexity {plain:.4f}, and {quantized:.4f} with int8: {quantized / plain - 1:+.3%}")
-    assert [call["k"].dtype for call in spy.calls] == [torch.int8] * 2 * model.config.num_hidden_layers
-    assert quantized < 1.01 * plain
+            quantized = perplexity(format)
+    print(f"perplexity {plain:.4f}, and {quantized:.4f} with {format}: {quantized / plain - 1:+.3%}")
+    assert [call["v"].is_floating_point() for call in spy.calls] == [False] * 2 * model.config.num_hidden_layers
+    assert quantized < most * plain
 
 
 @pytest.mark.long

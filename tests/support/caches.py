@@ -6,27 +6,35 @@ import torch
 
 import torch_fm_attn as fa
 from torch_fm_attn import reference
+from torch_fm_attn._kv_cache.rows import formats_of
 
 
 def poisoned_cache(*sizes, **kind):
     cache = fa.KVCache(*sizes, **kind)
     for rows, exponents in ((cache.keys, cache.key_exponents), (cache.values, cache.value_exponents)):
-        rows.fill_(77 if cache.quantize else torch.nan)
-        if cache.quantize:
+        rows.fill_(torch.nan if exponents is None else 77)
+        if exponents is not None:
             exponents.fill_(reference.NAN_EXPONENT)
     return cache
 
 
 def as_stored(cache, k, v):
-    return [reference.dequantize(*reference.quantize(rows)) if cache.quantize else rows for rows in (k, v)]
+    if not cache.quantize:
+        return [k, v]
+    return [
+        reference.dequantize(*reference.quantize(rows, format))[..., : rows.shape[3]] if format else rows.cpu().double()
+        for rows, format in zip((k, v), formats_of(cache.quantize), strict=True)
+    ]
 
 
 def assert_quantized(cache, k, v):
     """k and v are all that was ever appended. A ring holds the last of them."""
     tokens, slots = k.shape[2], cache.keys.shape[2]
     positions = torch.arange(max(tokens - slots, 0), tokens)
-    for rows, *stored in ((k, cache.keys, cache.key_exponents), (v, cache.values, cache.value_exponents)):
-        for part, expected in zip(stored, reference.quantize(rows.cpu()[:, :, positions]), strict=True):
+    sides = (k, cache.keys, cache.key_exponents), (v, cache.values, cache.value_exponents)
+    for (rows, *stored), format in zip(sides, formats_of(cache.quantize), strict=True):
+        parts = reference.quantize(rows.cpu()[:, :, positions], format) if format else [rows.cpu()[:, :, positions]]
+        for part, expected in zip(stored, parts, strict=False):
             assert torch.equal(part.cpu()[:, :, positions % slots, : expected.shape[3]], expected)
 
 

@@ -37,7 +37,7 @@ def _few_inputs(monkeypatch):
         (ModelShape(HEADS, torch.float32, 48, 48, trains=True, model="an encoder", causal=False), ACTIVATED),
         *((kind(HEADS, torch.float16, 48, batch=2), DENSE) for kind in (Paged, Ring)),
         (Latent((4, 1, 576), torch.float16, 48), DENSE),
-        (Workload(HEADS, torch.float16, 48, batch=2, storage="int8"), DENSE),
+        *((Workload(HEADS, torch.float16, 48, batch=2, storage=storage), DENSE) for storage in ("int8", "int4")),
     ],
     ids=str,
 )

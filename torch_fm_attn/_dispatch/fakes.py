@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._compat.pytorch import argument_names, example_of, teach_inductor_storage_offsets
 from .arguments import require_rank
+from .kv_view import head_size_of
 
 _MASK_OPTION = argument_names(torch.ops.fm_attn.attention.default)[3:].index("mask")
 _empty_rows = torch.ops.fm_attn_internal.empty_rows.default  # the real ops lay their results out with it too
@@ -42,7 +43,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object
     _require_one_device(q, k, v, *options, *named_options.values())
     _check_example(q, k, v, *options, **named_options)
     row_max = q.new_empty(q.shape[:3], dtype=torch.float32)
-    return _empty_rows(q, v.shape[3]), row_max, torch.empty_like(row_max)
+    return _empty_rows(q, head_size_of(v)), row_max, torch.empty_like(row_max)
 
 
 @torch.library.register_fake("fm_attn_internal::attention")

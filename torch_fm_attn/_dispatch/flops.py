@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from .._compat.pytorch import argument_names
+from .kv_view import head_size_of
 
 # Each takes an op's arguments by name, and gives the pairs of a query row and a key.
 Pairs = Callable[[dict[str, Any]], Any]
@@ -62,7 +63,7 @@ def _register(name: str, pairs: Pairs, keys: str, values: str, products: tuple[i
     @register_flop_formula(op, get_raw=True)
     def _(*inputs: Any, out_val: object = None, **named: Any) -> Any:
         given = dict(zip(argument_names(op.default), inputs, strict=False)) | named
-        return 2 * pairs(given) * (products[0] * given[keys].shape[-1] + products[1] * given[values].shape[-1])
+        return 2 * pairs(given) * (products[0] * head_size_of(given[keys]) + products[1] * head_size_of(given[values]))
 
 
 for _name, _pairs in (("attention", _batched), ("varlen_attention", _packed)):

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .arguments import length, tensor
@@ -15,7 +16,7 @@ class KVView(NamedTuple):
         kv_len: The tokens of each row: an int, or an integer tensor (scalar or [B]). None means all slots.
         block_table: Key j of row b lies in page `block_table[b, j // page size]`.
         ring: Key j lies in slot j % slots, and only the latest keys are held.
-        k_exponents, v_exponents: With these, that tensor holds int8 values.
+        k_exponents, v_exponents: With these, that tensor holds quantized values: int8, or in uint8 two 4-bit ones.
     """
 
     k: Tensor
@@ -25,6 +26,11 @@ class KVView(NamedTuple):
     ring: bool = False
     k_exponents: Tensor | None = None
     v_exponents: Tensor | None = None
+
+
+def head_size_of(rows: Tensor) -> Any:
+    """Of keys or values in any number format."""
+    return rows.shape[-1] * (2 if rows.dtype == torch.uint8 else 1)
 
 
 def view_arguments(view: KVView) -> dict[str, Any]:

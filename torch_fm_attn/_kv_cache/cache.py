@@ -9,7 +9,7 @@ from .._compat.pytorch import argument_names, copy_all, is_in_forward_mode, with
 from .._dispatch.arguments import as_stored, flag, integer_in, needs_gradient, require_rank, tensor
 from .._dispatch.call import run_public_op
 from .._dispatch.inference_only import depending_on, detached
-from .._dispatch.kv_view import KVView
+from .._dispatch.kv_view import KVView, head_size_of
 from .._dispatch.options import Options, option_arguments, refuse_unknown
 from .._extension.limits import MAX_RING_POSITION, MAX_TOKENS
 from . import rows
@@ -45,8 +45,8 @@ class KVCache(CacheState):
         sliding_window: Makes the cache a ring, in which each query sees itself and the `sliding_window - 1` tokens
             before it, at any length. `capacity` then defaults to 16 more, and bounds how far back `rollback` and
             `attend` can go.
-        quantize: With "int8", keys and values are stored in 8 bits, which the kernels read directly. q, k, v and the
-            output still have `dtype`.
+        quantize: With "int8" or "int4", keys and values are stored in 8 or 4 bits, which the kernels read directly. A
+            pair such as ("int8", "int4") is for the keys and the values. q, k, v and the output still have `dtype`.
     """
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
@@ -158,7 +158,8 @@ class KVCache(CacheState):
         tokens = new[0].shape[2] if new else 0
         past: Any = n if held is not None else (counter - self._buffer_table().get("_oldest", 0)).clamp(0, n)
         places = torch.arange(n + tokens, device=counter.device) + (counter - past)
-        keys, values, *exponents = (part.index_select(2, places % slots) for part in self._rows().values())
+        parts: Any = {name: part.index_select(2, places % slots) for name, part in self._rows().items()}
+        keys, values, *exponents = map(parts.get, rows.NAMES)
         if new:
             position = (0, past) if held is None else (n, None)
             torch.ops.fm_attn.cache_append.default(*new, keys, values, *position, False, None, *exponents)
@@ -172,7 +173,7 @@ class KVCache(CacheState):
         (k, v), held = self._new_rows(k, v), self._tokens_held()
         if held is not None and k.shape[2] > held:
             raise ValueError(f"k has {k.shape[2]} tokens, but the cache holds only {held}")
-        keys, values, *exponents = self._rows().values()
+        keys, values, *exponents = map(self._buffer_table().get, rows.NAMES)
         first, is_ring = self._counter() - k.shape[2], bool(self.sliding_window)
         torch.ops.fm_attn.cache_append.default(k, v, keys, values, 0, first, is_ring, None, *exponents)
 
@@ -191,9 +192,10 @@ class KVCache(CacheState):
         """For `cache_append`, whose own messages would name a `k_cache` that the caller never passed."""
         k, v = detached([self._as_stored("k", k), self._as_stored("v", v)])
         for name, given, stored in (("k", k, self.keys), ("v", v, self.values)):
-            for dim, what in ((0, "batch size"), (1, "head count"), (3, "head size")):
-                if (size := given.shape[dim]) != stored.shape[dim]:
-                    raise ValueError(f"{name} has {what} {size}, but it must match the cache's, {stored.shape[dim]}")
+            sizes = {"batch size": stored.shape[0], "head count": stored.shape[1], "head size": head_size_of(stored)}
+            for dim, (what, size) in zip((0, 1, 3), sizes.items(), strict=True):
+                if given.shape[dim] != size:
+                    raise ValueError(f"{name} has {what} {given.shape[dim]}, but it must match the cache's, {size}")
             if given.device != stored.device:
                 raise ValueError(f"{name} is on {given.device}, but it must be on the cache's device, {stored.device}")
         return k, v

@@ -1,31 +1,46 @@
 """The tensors that hold a cache's keys and values. Each is [B, Hkv, slots, columns]."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._extension.limits import MAX_TOKENS
-from ..reference import GROUP_SIZE, NAN_EXPONENT
+from ..reference import GROUP_SIZE, NAN_EXPONENT, as_int8
 
 NAMES = ("keys", "values", "key_exponents", "value_exponents")
 _NAN_BY_DTYPE = {torch.int8: 0, torch.uint8: NAN_EXPONENT}
 
 
-def checked_quantize(quantize: str | None) -> str | None:
-    if quantize not in (None, "int8"):
-        raise ValueError(f"quantize is {quantize!r}, but it must be 'int8' or None")
-    return quantize
+Quantize = str | tuple[str | None, str | None] | None  # one number format, or those of the keys and the values
 
 
-def empty(like: Tensor, shape: tuple[int, ...], quantize: str | None) -> tuple[Tensor, Tensor | None]:
+def formats_of(quantize: Quantize) -> tuple[str | None, str | None]:
+    return quantize if isinstance(quantize, tuple) else (quantize, quantize)
+
+
+def checked_quantize(quantize: Any) -> Quantize:
+    formats = formats_of(tuple(quantize) if isinstance(quantize, list) else quantize)
+    if len(formats) != 2 or any(each not in (None, "int8", "int4") for each in formats):
+        raise ValueError(
+            f"quantize is {quantize!r}, but it must be 'int8', 'int4' or None, or a pair of them for keys and values"
+        )
+    return formats[0] if formats[0] == formats[1] else formats
+
+
+def empty(like: Tensor, shape: tuple[int, ...], format: str | None) -> tuple[Tensor, Tensor | None]:
     """Keys or values in that number format, and their exponents."""
-    if quantize is None:
+    if format is None:
         return like.new_empty(shape), None
-    exponents = like.new_empty(*shape[:3], shape[3] // GROUP_SIZE, dtype=torch.uint8)
-    return like.new_empty(shape, dtype=torch.int8), exponents
+    dtype, per_byte = (torch.int8, 1) if format == "int8" else (torch.uint8, 2)
+    exponents = like.new_empty(*shape[:3], shape[3] // GROUP_SIZE * per_byte, dtype=torch.uint8)
+    return like.new_empty(*shape[:3], shape[3] // per_byte, dtype=dtype), exponents
 
 
 def dequantized(values: Tensor, exponents: Tensor) -> Tensor:
     """In float32, on their device. An exponent byte is a float32's own."""
+    if values.dtype == torch.uint8:
+        values, exponents = as_int8(values, exponents)
     scales = (exponents.int() << 23).view(torch.float32).masked_fill(exponents >= NAN_EXPONENT, torch.nan)
     return (values.unflatten(3, (-1, GROUP_SIZE)) * scales[..., None]).flatten(3)
 

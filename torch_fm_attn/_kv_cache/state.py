@@ -33,7 +33,7 @@ class CacheState(BufferModule):
     key_exponents: Tensor | None
     value_exponents: Tensor | None
     _oldest: Tensor  # only a ring has it; see Ring
-    _number: Tensor  # has the dtype of q, k and v, which int8 storage does not show, and follows `to` and `half`
+    _number: Tensor  # has the dtype of q, k and v, which quantized storage does not show, and follows `to` and `half`
 
     @torch.inference_mode(False)
     def __init__(
@@ -45,7 +45,7 @@ class CacheState(BufferModule):
         *,
         value_dim: int | None = None,
         sliding_window: int | None = None,
-        quantize: str | None = None,
+        quantize: rows.Quantize = None,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> None:
@@ -66,8 +66,9 @@ class CacheState(BufferModule):
             raise TypeError(f"dtype is {dtype}, but it must be float32, float16 or bfloat16")
 
         number = torch.zeros((), dtype=dtype, device=device)
-        keys, key_exponents = rows.empty(number, (*heads, slots, padded_size(self.head_dim)), quantize)
-        values, value_exponents = rows.empty(number, (*heads, slots, padded_size(self.value_dim)), quantize)
+        key_format, value_format = rows.formats_of(self.quantize)
+        keys, key_exponents = rows.empty(number, (*heads, slots, padded_size(self.head_dim)), key_format)
+        values, value_exponents = rows.empty(number, (*heads, slots, padded_size(self.value_dim)), value_format)
         buffers = dict(zip(rows.NAMES, (keys, values, key_exponents, value_exponents), strict=True), _number=number)
         buffers |= {name: number.new_zeros((), dtype=torch.int32) for name in _COUNTERS if window or name != "_oldest"}
         for name, buffer in buffers.items():

@@ -24,15 +24,15 @@ def _through_a_cache(
     return torch.cat([cache(*step) for step in steps], dim=2)
 
 
-def _int8(q: Tensor, k: Tensor, v: Tensor, causal: bool, **options: Any) -> Tensor:
-    cache = KVCache(k.shape[0], k.shape[1], k.shape[3], quantize="int8", dtype=k.dtype, device=k.device)
+def _quantized(q: Tensor, k: Tensor, v: Tensor, causal: bool, format: str, **options: Any) -> Tensor:
+    cache = KVCache(k.shape[0], k.shape[1], k.shape[3], quantize=format, dtype=k.dtype, device=k.device)
     cache.append(k, v)
     out: Tensor = cache.attend(q, **options)
     return out
 
 
-def _as_quantized(arguments: dict[str, Any]) -> dict[str, Any]:
-    return arguments | {name: reference.dequantize(*reference.quantize(arguments[name])) for name in "kv"}
+def _as_quantized(arguments: dict[str, Any], format: str = "int8") -> dict[str, Any]:
+    return arguments | {name: reference.dequantize(*reference.quantize(arguments[name], format)) for name in "kv"}
 
 
 def _paged(q: Tensor, k: Tensor, v: Tensor, page_size: int, **options: Any) -> Tensor:
@@ -95,6 +95,8 @@ class Case:
     as_stored: Callable[[dict[str, Any]], dict[str, Any]] = dict
 
 
+_int8, _int4 = (partial(_quantized, format=format) for format in ("int8", "int4"))
+_as_int4 = partial(_as_quantized, format="int4")
 _through_an_int8_cache = partial(_through_a_cache, quantize="int8")
 _KEYS = torch.arange(600)
 _HOLES = (_KEYS > 70) & ((_KEYS < 200) | (_KEYS > 450)) & (_KEYS != 500)  # tiles that are hidden, clear and mixed
@@ -123,6 +125,8 @@ CASES = (
     Case("int8 decode", _int8, (9, 3, 64), 1, 300, as_stored=_as_quantized),
     Case("int8 prefill", _int8, (9, 3, 64), 13, 80, as_stored=_as_quantized),
     Case("int8 ring", _through_an_int8_cache, (9, 3, 64), 43, 43, {"window_size": (9, 0)}, as_stored=_as_quantized),
+    Case("int4 decode", _int4, (9, 3, 64), 1, 300, as_stored=_as_int4),
+    Case("int4 prefill", _int4, (9, 3, 64), 13, 80, as_stored=_as_int4),
     Case("ops", _through_the_ops, (16, 2, 256), 1, 200),
 )
 

@@ -14,6 +14,7 @@ from .._dispatch import call
 from .._dispatch.kv_view import KVView
 from .._functional.attention import attention
 from .._functional.explain import Plan, plan_of
+from .._kv_cache.rows import empty
 
 Inputs = tuple[Tensor, ...]  # q, k and v, and whatever else their storage takes
 Results = Tensor | tuple[Tensor, ...]  # the output, or the three gradients
@@ -21,6 +22,7 @@ Attend = Callable[..., Results]
 
 _CHECKED_TOKENS = 4
 _MAX_INPUT_SETS = 512
+_BITS = {"int8": 9, "int4": 6}  # for each element, with its part of the exponents
 
 
 def rotation_bytes(device: str) -> int:
@@ -55,7 +57,7 @@ class Workload:
     tokens: int = 1
     batch: int = 1
     trains: bool = False  # the backward is timed too
-    storage: str = "dense"  # or "int8"; the benchmarks add others
+    storage: str = "dense"  # or "int8" or "int4"; the benchmarks add others
 
     def __str__(self) -> str:
         dtype, shape = str(self.dtype).removeprefix("torch."), "/".join(map(str, self.heads))
@@ -65,13 +67,17 @@ class Workload:
     @property
     def kv_bytes(self) -> int:
         elements = 2 * self.batch * self.heads[1] * self.keys * self.heads[2]
-        return elements * 9 // 8 if self.storage == "int8" else elements * self.dtype.itemsize
+        return elements * _BITS.get(self.storage, 8 * self.dtype.itemsize) // 8
 
     def input_sets(self, device: str) -> list[Inputs]:
-        """Dense. Those for an int8 cache are multiples of 1/32, which it holds exactly."""
+        """Dense. Those for a quantized cache are numbers that it holds exactly."""
 
         def random(heads: int, tokens: int) -> Tensor:
             rows = torch.randn(self.batch, heads, tokens, self.heads[2], dtype=self.dtype, device=device)
+            if self.storage == "int4":  # with both ends of one grid in each group
+                rows.mul_(4).round_().clamp_(-7, 8)
+                rows[..., 0::8], rows[..., 1::8] = -7, 8
+                return rows.div_(4)
             return rows.mul_(32).round_().clamp_(-127, 127).div_(32) if self.storage == "int8" else rows
 
         heads, kv_heads, dim = self.heads
@@ -88,10 +94,9 @@ class Workload:
     def stored(self, inputs: Inputs) -> Inputs:
         """Dense inputs as `ours` takes them."""
         q, k, v = inputs
-        if self.storage != "int8":
+        if self.storage not in _BITS:
             return inputs
-        quantized = [torch.empty_like(k, dtype=torch.int8) for _ in "kv"]
-        exponents = [k.new_empty(*k.shape[:3], k.shape[3] // 8, dtype=torch.uint8) for _ in "kv"]
+        quantized, exponents = zip(*(empty(rows, rows.shape, self.storage) for rows in (k, v)), strict=True)
         torch.ops.fm_attn.cache_append(k, v, *quantized, k_exponents=exponents[0], v_exponents=exponents[1])
         return q, *quantized, *exponents
 

@@ -12,7 +12,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidi
 
 from .._compat.hf import attention_of
 from .._dispatch.arguments import flag, integer_in
-from .._kv_cache.rows import checked_quantize
+from .._kv_cache.rows import Quantize, checked_quantize
 from .._kv_cache.state import length_for_a_step
 from ._every_layer import change_every_layer
 from ._growing_layer import GrowingLayer
@@ -42,8 +42,8 @@ class Cache(transformers.Cache):
         config: That of a decoder-only model which uses this package's attention.
         capacity: With None the cache grows as needed. With a number of tokens no step moves the buffers, and
             `generate` compiles the decode step as it does for a static cache.
-        quantize: With "int8", keys and values are stored in 8 bits, which the kernels read directly. A model that
-            computes with its cached keys or values itself is refused.
+        quantize: As in `KVCache`: "int8", "int4", or a pair for the keys and the values. A model that computes with
+            its cached keys or values itself is refused.
         offloading, offload_only_non_sliding: As in `DynamicCache`, whose offloading needs CUDA.
     """
 
@@ -55,7 +55,7 @@ class Cache(transformers.Cache):
         self,
         config: Any,
         capacity: int | None = None,
-        quantize: str | None = None,
+        quantize: Quantize = None,
         *,
         offloading: bool = False,
         offload_only_non_sliding: bool = False,
@@ -78,8 +78,8 @@ class Cache(transformers.Cache):
             if type(stock) is DynamicSlidingWindowLayer and not has_chunks:
                 return RingLayer(*kind, stock.sliding_window)
             if type(stock) is DynamicLayer:
-                return GrowingLayer() if capacity is quantize is None else StoreLayer(*kind)
-            if quantize and isinstance(stock, CacheLayerMixin):
+                return GrowingLayer() if capacity is kind[2] is None else StoreLayer(*kind)
+            if kind[2] and isinstance(stock, CacheLayerMixin):
                 raise ValueError(
                     f"model type {kind[0]!r} keeps keys in a {type(stock).__name__}, which hf.Cache cannot quantize"
                 )

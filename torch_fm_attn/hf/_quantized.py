@@ -13,7 +13,7 @@ class Quantized(Opaque):
     offence = "works on its cached keys or values itself, so it cannot use a quantized hf.Cache"
     fm_attn_out_of_order = False  # see OUT_OF_ORDER
 
-    def __init__(self, model_type: str, stored: Tensor, exponents: Tensor, head_size: int, like: Tensor) -> None:
+    def __init__(self, model_type: str, stored: Tensor, exponents: Tensor | None, head_size: int, like: Tensor) -> None:
         """`like` has the rows' dtype, and requires a gradient if storage has cut theirs off."""
         self.model_type, self.stored, self.exponents, self.like = model_type, stored, exponents, like
         self.shape = (*stored.shape[:3], head_size)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._dispatch.kv_view import KVView
 from .._kv_cache.ring import SPARE_SLOTS
+from .._kv_cache.rows import Quantize
 from ._masks import OUT_OF_ORDER, RingSlots
 from ._store_layers import StoreLayer
 
@@ -23,7 +24,7 @@ class RingLayer(StoreLayer):
     recorded_from: int | None = None  # the length at the first eager update since the last crop
     pads_window = False  # the next chunk's mask covers a whole window, and hides the slots that no token fills
 
-    def __init__(self, model_type: str, capacity: int | None, quantize: str | None, window: int) -> None:
+    def __init__(self, model_type: str, capacity: int | None, quantize: Quantize, window: int) -> None:
         super().__init__(model_type, capacity, quantize)
         self.sliding_window = window
         self.spare_slots = SPARE_SLOTS

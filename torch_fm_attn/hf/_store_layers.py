@@ -13,7 +13,7 @@ from .._dispatch.inference_only import depending_on
 from .._dispatch.kv_view import KVView
 from .._extension.limits import MAX_HEAD_SIZE
 from .._kv_cache.cache import KVCache
-from .._kv_cache.rows import dequantized
+from .._kv_cache.rows import Quantize, dequantized
 from ._quantized import Quantized
 
 _SIDES = ("keys", "values")
@@ -53,7 +53,7 @@ class StoreLayer(CacheLayerMixin):
     has_seen_tokens = False
     keys, values = _side("keys"), _side("values")
 
-    def __init__(self, model_type: str, capacity: int | None, quantize: str | None) -> None:
+    def __init__(self, model_type: str, capacity: int | None, quantize: Quantize) -> None:
         super().__init__()
         self.model_type, self.capacity, self.quantize = model_type, capacity, quantize
         self.is_compileable = capacity is not None
@@ -115,8 +115,9 @@ class StoreLayer(CacheLayerMixin):
         like = self._gradient_marker()
 
         def side(rows: Tensor, exponents: Tensor | None, size: int) -> Any:
-            if exponents is not None:
-                return Quantized(self.model_type, rows[:, :, :tokens], exponents[:, :, :tokens], size, like)
+            if self.quantize:
+                exponents = None if exponents is None else exponents[:, :, :tokens]
+                return Quantized(self.model_type, rows[:, :, :tokens], exponents, size, like)
             # A new alias, since neither a graph nor a mark may hang on the buffer itself.
             return depending_on((rows if rows.shape[3] == size else rows[..., :size]).detach(), like)
 

@@ -38,8 +38,8 @@ AppendCall checked_append(Argument k_new, Argument v_new, StoredArgument k_cache
   check_alike({k_new, v_new});
   check_key_value_pair(k_new, v_new);
   check_same_size(k_new, keys, 1, "head count");
-  check_same_size(k_new, keys, 3, "head size");
-  check_same_size(v_new, values, 3, "head size");
+  check_same_head_size(k_new, keys);
+  check_same_head_size(v_new, values);
   TORCH_CHECK_VALUE(keys.tensor.size(3) > 0 && values.tensor.size(3) > 0, keys.name, " and ", values.name,
                     " have head sizes ", keys.tensor.size(3), " and ", values.tensor.size(3),
                     ", but both must be at least 1");

@@ -43,14 +43,14 @@ at::Tensor empty_rows(const at::Tensor& like, c10::SymInt columns) {
 
 Results attention_output(Arguments& arguments) {
   AttentionCall call = read_attention(arguments);
-  const at::Tensor out = empty_rows(call.q, call.kv.v.data.size(3));
+  const at::Tensor out = empty_rows(call.q, call.kv.v.columns());
   execute(std::move(call), {out});
   return {out};
 }
 
 Results attend_with_statistics(AttentionCall call) {
   const auto per_row = [&] { return at::empty(call.q.sizes().slice(0, 3), call.q.options().dtype(at::kFloat)); };
-  const AttentionResults results{empty_rows(call.q, call.kv.v.data.size(3)), per_row(), per_row()};
+  const AttentionResults results{empty_rows(call.q, call.kv.v.columns()), per_row(), per_row()};
   execute(std::move(call), results);
   return {results.out, results.row_max, results.row_log_sum};
 }

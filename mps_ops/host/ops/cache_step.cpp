@@ -54,7 +54,7 @@ AttentionCall checked_attention(const Step& step, Options options, const at::Ten
   check_rank(q, 4, "[B, H, T, D]");
   KVView kv = checked_kv(q, step.stored_k(), step.stored_v(), step.sliding_window);
   check_same_size(q, keys, 0, "batch size");
-  check_same_size(q, keys, 3, "head size");
+  check_same_head_size(q, keys);
   check_attention_inputs(q, keys, step.stored_v().data);
   kv.len.per_row = end;
   if (step.known_length) kv.expected_len = *step.known_length + new_tokens;
@@ -111,7 +111,7 @@ Results cache_step(Arguments& arguments) {
   const int64_t tokens = k.size(2), slots = append.cache.slots;
   std::optional<AttentionCall> attend;
   if (step.q) attend = checked_attention(step, std::move(options), next_length, tokens);
-  AttentionResults results{attend ? empty_rows(*step.q, step.values.size(3))
+  AttentionResults results{attend ? empty_rows(*step.q, columns_of(step.values))
                                   : at::empty({0}, k.options().dtype(at::kFloat))};
   if (attend && lse) {
     check_float32({"lse", *lse}, {"q", *step.q});

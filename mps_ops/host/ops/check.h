@@ -48,11 +48,17 @@ inline void check_shape(Argument argument, at::IntArrayRef shape) {
                     ", but it must be ", shape);
 }
 
-// `what` names the dimension, such as "head size".
+// `what` names the dimension, such as "head count".
 inline void check_same_size(Argument argument, Argument reference, int dim, const char* what) {
   TORCH_CHECK_VALUE(argument.tensor.size(dim) == reference.tensor.size(dim), argument.name, " has ", what, " ",
                     argument.tensor.size(dim), ", but it must match ", reference.name, "'s, ",
                     reference.tensor.size(dim));
+}
+
+inline void check_same_head_size(Argument argument, Argument reference) {
+  TORCH_CHECK_VALUE(columns_of(argument.tensor) == columns_of(reference.tensor), argument.name, " has head size ",
+                    columns_of(argument.tensor), ", but it must match ", reference.name, "'s, ",
+                    columns_of(reference.tensor));
 }
 
 inline void check_same_device(Argument argument, Argument reference) {
@@ -105,9 +111,9 @@ inline void check_key_value_pair(Argument k, Argument v) {
 
 // Checks that the heads of 4-D q, k and v fit each other and the kernels' limits. `checked_kv` has the rest.
 inline void check_attention_inputs(Argument q, Argument k, Argument v) {
-  check_same_size(k, q, 3, "head size");
+  check_same_head_size(k, q);
   check_head_size("the head size of queries and keys", q.tensor.size(3));
-  check_head_size("the head size of values", v.tensor.size(3));
+  check_head_size("the head size of values", columns_of(v.tensor));
   check_token_count(q);
   const int64_t heads = q.tensor.size(1);
   const int64_t kv_heads = k.tensor.size(1);

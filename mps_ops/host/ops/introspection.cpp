@@ -52,7 +52,7 @@ Results check_attention(Arguments& arguments) {
 AttentionResults results_to_plan_for(const AttentionCall& call) {
   const at::Tensor q = at::empty_strided(call.q.sizes(), call.q.strides(), call.q.options().device(at::kMeta));
   const at::Tensor per_row = at::empty(q.sizes().slice(0, 3), q.options().dtype(at::kFloat));
-  return {empty_rows(q, call.kv.v.data.size(3)), per_row, per_row};
+  return {empty_rows(q, call.kv.v.columns()), per_row, per_row};
 }
 
 template <bool WithStatistics>

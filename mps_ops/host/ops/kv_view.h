@@ -22,20 +22,28 @@ inline void check_extent(Argument cache, const KVView& kv, int64_t unit_bytes) {
                     " spans ", elements * tensor.element_size(), " bytes, but the limit is ", unit_bytes << 32);
 }
 
-inline void check_int8(Argument quantized, Argument exponents, Argument rows, const KVView& kv) {
-  const at::Tensor& tensor = quantized.tensor;
-  for (const Argument& argument : {quantized, exponents}) check_same_device(argument, rows);
-  check_dtype(quantized, at::kChar, "int8 when it has exponents");
-  check_dtype(exponents, at::kByte, "uint8");
+inline void check_dense_rows(Argument rows, int64_t bytes_of_group) {
+  const at::Tensor& tensor = rows.tensor;
   const int64_t counts =
       tensor.storage_offset() | tensor.stride(0) | tensor.stride(1) | tensor.stride(2) | tensor.size(3);
-  TORCH_CHECK_VALUE(tensor.numel() == 0 || (tensor.stride(3) == 1 && counts % kInt8GroupSize == 0), quantized.name,
-                    " has shape ", tensor.sizes(), " and strides ", tensor.strides(),
-                    ", but its rows must be dense, aligned runs of a multiple of ", kInt8GroupSize, " columns");
-  check_shape(exponents, {tensor.size(0), tensor.size(1), tensor.size(2), tensor.size(3) / kInt8GroupSize});
-  TORCH_CHECK_VALUE(exponents.tensor.stride(3) == 1 || exponents.tensor.size(3) == 1, exponents.name, " has strides ",
-                    exponents.tensor.strides(), ", but the last must be 1");
-  check_extent(quantized, kv, 4);
+  TORCH_CHECK_VALUE(
+      tensor.numel() == 0 || ((tensor.stride(3) == 1 || tensor.size(3) == 1) && counts % bytes_of_group == 0),
+      rows.name, " has shape ", tensor.sizes(), " and strides ", tensor.strides(),
+      ", but its rows must be dense, aligned runs of a multiple of ", bytes_of_group, " columns");
+}
+
+inline void check_quantized(Argument quantized, Argument exponents, Argument rows, const KVView& kv) {
+  const at::Tensor& tensor = quantized.tensor;
+  for (const Argument& argument : {quantized, exponents}) check_same_device(argument, rows);
+  const int format = tensor.scalar_type() == at::kByte ? kInt4 : kInt8;
+  if (format == kInt8) check_dtype(quantized, at::kChar, "int8, or uint8 for int4, when it has exponents");
+  check_dtype(exponents, at::kByte, "uint8");
+  const int bytes_of_group = format == kInt4 ? kGroupSize / 2 : kGroupSize;
+  check_dense_rows(quantized, bytes_of_group);
+  check_shape(exponents, {tensor.size(0), tensor.size(1), tensor.size(2),
+                          tensor.size(3) / bytes_of_group * exponent_bytes(format)});
+  check_dense_rows(exponents, exponent_bytes(format));
+  check_extent(quantized, kv, bytes_of_group / 2);  // a float32 kernel reads half a group at a time
   check_extent(exponents, kv, 1);
 }
 
@@ -56,7 +64,7 @@ inline at::Tensor checked_table(Argument table, Argument rows, Argument pool, in
 
 inline Stored checked_stored(StoredArgument given, Argument rows, const KVView& kv, const char* exponents_name) {
   if (given.exponents) {
-    check_int8(given.data, {exponents_name, *given.exponents}, rows, kv);
+    check_quantized(given.data, {exponents_name, *given.exponents}, rows, kv);
     return {given.data.tensor, *given.exponents};
   }
   check_alike({rows, given.data});

@@ -91,7 +91,7 @@ inline Packing packing_of(const std::optional<PackedSequences>& packed) {
 
 // Whether the device's kernels can read q, k or v where it lies. Otherwise it is copied first.
 inline bool is_readable_in_place(const at::Tensor& rows) {
-  if (rows.numel() == 0 || rows.scalar_type() == at::kChar) return true;  // int8 has been checked
+  if (rows.numel() == 0 || !rows.is_floating_point()) return true;  // quantized rows have been checked
   if (rows.is_cpu()) return rows.stride(3) == 1 || rows.size(3) == 1;
   // Within a head, kernels count chunks in 32 bits: a 64-bit multiply is four times the cost on an Apple GPU.
   return is_made_of(rows, kChunkBytes) && byte_stride(rows, 2) / kChunkBytes * rows.size(2) <= UINT32_MAX;
@@ -117,15 +117,16 @@ inline AttentionProblem problem_of(const AttentionCall& call, const AttentionRes
   const KVView& kv = call.kv;
   const int64_t out_bytes = results.out.element_size();
   const auto in_chunks = [&](const at::Tensor& rows) {
-    return strides_in(rows, kChunkBytes / call.q.element_size() * rows.element_size());
+    const int64_t columns = kChunkBytes / call.q.element_size();
+    return strides_in(rows, columns * rows.element_size() * rows.size(3) / columns_of(rows));
   };
   return {.element = type_of(call.q),
           .batch = int(call.q.size(0)),
           .kv_heads = int(kv.k.data.size(1)),
           .live_keys = live_keys_of(call),
           .constants = {.group_size = int(call.q.size(1) / kv.k.data.size(1)),
-                        .key_dim = int(kv.k.data.size(3)),
-                        .value_dim = int(kv.v.data.size(3)),
+                        .key_dim = int(kv.k.columns()),
+                        .value_dim = int(kv.v.columns()),
                         .score_transform = scoring.transform,
                         .aligned_output = is_made_of(results.out, 4 * out_bytes),
                         .mask_storage = dtype_id_of(scoring.mask),

@@ -5,6 +5,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 
 #include <random>
@@ -169,8 +170,15 @@ class Samples {
   Stored stored(const at::Tensor& is_unused, int heads, int columns, int format, at::ScalarType dtype) {
     const auto drawn = [&](int width) { return on_host({is_unused.size(0), heads, is_unused.size(2), width}); };
     if (format == kPlain) return {drawn(columns).masked_fill(is_unused, NAN).to(dtype).to(device_)};
-    const at::Tensor exponents = drawn(columns / kInt8GroupSize).add(120).masked_fill(is_unused, int(kNanExponent));
-    return {drawn(columns).mul(kMaxInt8).to(at::kChar).to(device_), exponents.to(at::kByte).to(device_)};
+    const auto bytes = [&](int width, double middle, double spread) {
+      return drawn(width).mul(spread).add(middle).to(at::kByte);
+    };
+    const int groups = columns / kGroupSize;
+    const at::Tensor exponents =
+        bytes(groups, format == kInt4 ? 110 : 120, format == kInt4 ? 5 : 1).masked_fill(is_unused, int(kNanExponent));
+    if (format == kInt8) return {drawn(columns).mul(kMaxInt8).to(at::kChar).to(device_), exponents.to(device_)};
+    const at::Tensor grids = at::stack({bytes(groups, 127.5, 127.5), exponents}, 4).flatten(3);
+    return {bytes(columns / 2, 127.5, 127.5).to(device_), grids.to(device_)};
   }
 
   // Each sequence has room for `keys`, of which it uses a span. Pages lie in the pool in reverse order.

@@ -14,7 +14,7 @@ using TrialResults = std::vector<std::pair<const char*, at::Tensor>>;
 
 inline AttentionResults attend_sample(const AttentionCall& call, Variants variants, Samples& samples) {
   const at::IntArrayRef rows = call.q.sizes().slice(0, 3);
-  AttentionResults results{samples.unwritten({rows[0], rows[1], rows[2], call.kv.v.data.size(3)}, call.q.scalar_type()),
+  AttentionResults results{samples.unwritten({rows[0], rows[1], rows[2], call.kv.v.columns()}, call.q.scalar_type()),
                            samples.unwritten(rows, at::kFloat), samples.unwritten(rows, at::kFloat)};
   execute(call, results, variants);
   return results;

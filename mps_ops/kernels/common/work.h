@@ -106,8 +106,9 @@ struct Work {
   }
 
   FM_FUNC ValueRows value_rows(const device StoredValue* v) const {
+    const int skipped_bytes = first_column / kGroupSize * exponent_bytes(kValueFormat);
     return cache_rows<kValueFormat>(plane(v + first_column / kChunkElements, params->v),
-                                    plane(inputs.v_exponents + first_column / kInt8GroupSize, params->v_exponents),
+                                    plane(inputs.v_exponents + skipped_bytes, params->v_exponents),
                                     value_dim - first_column);
   }
 

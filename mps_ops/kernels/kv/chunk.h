@@ -51,6 +51,16 @@ FM_FUNC uint word_of<bfloat>(float first, float second) {
 
 FM_FUNC Chunk widened(Chunk chunk) { return chunk; }
 
+template <typename Quantized>
+FM_FUNC Chunk widened(Quantized quantized) {
+  Chunk chunk;
+  FM_EACH (word, 4) {
+    const int first = word * kChunkElements / 4;
+    chunk[word] = word_of<Element>(element_in(quantized, first), element_in(quantized, first + kChunkElements / 8));
+  }
+  return chunk;
+}
+
 // Where a chunk lies, in some number format, and how it is read. An absent one counts as zeros, and is not read.
 template <int Format>
 struct Reader;

@@ -31,15 +31,6 @@ FM_FUNC float element_in(Int8Chunk quantized, int index) {
   return as_type<float>((pair & (index % 2 == 0 ? 0xffu : 0xff00u)) ^ as_type<uint>(zero)) - zero;
 }
 
-FM_FUNC Chunk widened(Int8Chunk quantized) {
-  Chunk chunk;
-  FM_EACH (word, 4) {
-    const int first = word * kChunkElements / 4;
-    chunk[word] = word_of<Element>(element_in(quantized, first), element_in(quantized, first + kChunkElements / 8));
-  }
-  return chunk;
-}
-
 template <>
 struct Reader<kInt8> {
   using Stored = Int8Words;

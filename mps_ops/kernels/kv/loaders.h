@@ -3,6 +3,7 @@
 
 #include "kernels/common/mask.h"
 #include "kernels/common/specialization.h"
+#include "kernels/kv/int4.h"
 #include "kernels/kv/int8.h"
 #include "kernels/kv/pages.h"
 
@@ -71,8 +72,8 @@ struct CacheRows {
     const bool has_begun = !(steps_are_aligned() || kOwnsKeys) || ahead >= keys.begin - first;
     const bool present = has_begun && ahead < keys.end - first && chunk * kChunkElements < dim;
     const Slot slot = slot_of(first, ahead);
-    const int group = chunk * kChunkElements / kInt8GroupSize;
-    return Located::of(chunks.at(slot, chunk), exponents.at(slot, group), present);
+    const int group = chunk * kChunkElements / kGroupSize;
+    return Located::of(chunks.at(slot, chunk), exponents.at(slot, group * exponent_bytes(Format)), present);
   }
 
   FM_FUNC Slot slot_of(int first, int ahead) const {

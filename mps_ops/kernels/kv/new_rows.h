@@ -94,25 +94,61 @@ struct Writer<kPlain> {
   }
 };
 
-static_assert(kInt8GroupSize == 1 << 3, "three shuffles span a group");
+// The largest in the lane's group. Adjacent lanes take adjacent columns, and the whole SIMD-group calls this together.
+template <typename T>
+FM_FUNC T max_in_group(T own) {
+  static_assert(kGroupSize == 1 << 3, "three shuffles span a group");
+  FM_EACH (bit, 3) own = max(own, simd_shuffle_xor(own, ushort(1 << bit)));
+  return own;
+}
+
+struct Int8Value {
+  int value;
+  uint exponent;
+};
+
+// Likewise. A lane past the row's end only takes part in the shuffles.
+FM_FUNC Int8Value quantize(NewRow from, int column, int columns, Angles angles) {
+  const float value = column < columns ? rotated(from, column, angles) : 0.0f;
+  const uint exponent = exponent_for(max_in_group(as_type<uint>(value) & 0x7fffffffu));
+  const float steps = exponent == kNanExponent ? 0.0f : rint(value * as_type<float>((254u - exponent) << 23));
+  return Int8Value{max(min(int(steps), int(kMaxInt8)), -kMaxInt8), exponent};
+}
 
 template <>
 struct Writer<kInt8> {
   using Stored = uchar;
 
-  // Adjacent lanes take adjacent columns, so a group's lanes find their exponent by shuffles.
   static FM_FUNC void write(Row<device Stored*> to, Row<device uchar*> exponents, NewRow from, int columns,
                             Angles angles, uint lane) {
     for (int first = 0; first < columns; first += kSimdWidth) {
       const int column = first + int(lane);
-      const float value = column < columns ? rotated(from, column, angles) : 0.0f;
-      uint largest = as_type<uint>(value) & 0x7fffffffu;
-      FM_EACH (bit, 3) largest = max(largest, simd_shuffle_xor(largest, ushort(1 << bit)));
+      const Int8Value own = quantize(from, column, columns, angles);
       if (column >= columns) continue;
-      const uint exponent = exponent_for(largest);
-      const float steps = exponent == kNanExponent ? 0.0f : rint(value * as_type<float>((254u - exponent) << 23));
-      *to.at(column) = uchar(max(min(int(steps), int(kMaxInt8)), -kMaxInt8) & 0xff);
-      if (column % kInt8GroupSize == 0) *exponents.at(column / kInt8GroupSize) = uchar(exponent);
+      *to.at(column) = uchar(own.value & 0xff);
+      if (column % kGroupSize == 0) *exponents.at(column / kGroupSize) = uchar(own.exponent);
+    }
+  }
+};
+
+template <>
+struct Writer<kInt4> {
+  using Stored = uchar;
+
+  static FM_FUNC void write(Row<device Stored*> to, Row<device uchar*> exponents, NewRow from, int columns,
+                            Angles angles, uint lane) {
+    for (int first = 0; first < columns; first += kSimdWidth) {
+      const int column = first + int(lane);
+      const Int8Value own = quantize(from, column, columns, angles);
+      const int lowest = -max_in_group(-own.value);
+      const Int4Grid grid = grid_for(lowest, max_in_group(own.value), own.exponent);
+      const int nibble = grid.nearest(own.value);
+      const int next_nibble = simd_shuffle_xor(nibble, ushort(1));
+      if (column >= columns) continue;
+      if (column % 2 == 0) *to.at(column / 2) = uchar(nibble | next_nibble << 4);
+      if (column % kGroupSize != 0) continue;
+      *exponents.at(2 * (column / kGroupSize)) = uchar(grid.bits & 0xffu);
+      *exponents.at(2 * (column / kGroupSize) + 1) = uchar(grid.bits >> 8);
     }
   }
 };
