@@ -16,9 +16,14 @@ METAL_FUNC float operand(vec<T, 2> pair, int nth) {
 template <typename T>
 METAL_FUNC void modeled_load(simdgroup_matrix<T, 8, 8>& matrix, const T* source, ulong pitch, ulong2 origin,
                              bool transposed) {
-  if (transposed) return simdgroup_load(matrix, source, pitch, origin, transposed);
-  source += origin[1] * pitch + origin[0];
-  matrix.pair = reinterpret_cast<const vec<T, 2>*>(source + int(own_row()) * int(pitch))[own_pair()];
+  const int row = int(own_row()), column = 2 * int(own_pair()), step = int(pitch);
+  const T* own = source + (transposed ? column * step + row : row * step + column);
+  const int block = int(origin[1]) * step + int(origin[0]);
+  if (transposed) {
+    matrix.pair = {own[block], own[block + step]};
+  } else {
+    matrix.pair = *reinterpret_cast<const vec<T, 2>*>(own + block);
+  }
 }
 
 // 16 multiply-adds a lane, and no traffic between lanes. The fabsf is free, and keeps the two chains from being merged.

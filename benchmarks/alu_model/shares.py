@@ -11,8 +11,8 @@ from torch_fm_attn._tuner.timing import Call, microseconds
 
 from ..results import Figure
 
-# The tiles of every kernel then fill an H100's 132 cores in whole waves, or nearly so.
-HEADS, QUERIES, KEYS = 33, 3072, 2048
+# The tiles of every kernel then fill an H100's 132 cores in whole waves.
+HEADS, QUERIES, KEYS = 33, 3072, 3072
 
 # The backward counts the five products that it needs, and not the seven that it does.
 PRODUCTS = {"forward": 2, "backward": 5}

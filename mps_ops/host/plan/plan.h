@@ -63,8 +63,7 @@ struct Launch {
 
 struct Plan {
   c10::SmallVector<Launch, 4> launches;
-  int splits = 1;
-  bool splits_take_turns = false;  // the launches take one split, and are run again for each
+  int splits = 1;  // a backward's launch may take only one of them, and is then run for each in turn
   int64_t scratch_bytes = 0;
 };
 

@@ -125,12 +125,12 @@ Launch main_launch(Plan& plan, ChosenKernel kernel, const AttentionProblem& prob
   kernel.library.partial = problem.returns_splits || plan.splits > 1;
   if (!on_trial) kernel.library.skips_sums = can_skip_sums(kernel.library, problem);
   // Splits that only keep threadgroups short grow in number with the length, as each one's term of a gradient does.
-  plan.splits_take_turns = !is_forward(kernel.library.kernel) && !on_trial && tiles.rows > 1 &&
-                           tiles.busy >= saturating_threadgroups(kernel.tiling, target);
+  const bool splits_take_turns = !is_forward(kernel.library.kernel) && !on_trial && tiles.rows > 1 &&
+                                 tiles.busy >= saturating_threadgroups(kernel.tiling, target);
 
   AttentionParams params = problem.params;
   params.row_tiles = tiles.rows;
-  params.splits = plan.splits_take_turns ? 1 : plan.splits;
+  params.splits = splits_take_turns ? 1 : plan.splits;
   Launch launch{{kernel.library, problem.constants},
                 {tiles.across, int64_t(tiles.rows) * params.splits, problem.batch},
                 params,

@@ -4,9 +4,9 @@ namespace fm {
 
 // No figure here was timed on an Apple GPU. They follow from what others report of an M1 core, the smallest.
 //
-// At 128 registers it holds 12 SIMD-groups, and fewer leave its ALUs waiting. So a threadgroup has at most four, and at
-// most 5 KiB of threadgroup memory for each. Where staged rows would take more, they stay in registers, and a wide head
-// is sliced until a SIMD-group's part fits them.
+// At 128 registers it holds 12 SIMD-groups, and fewer leave its ALUs waiting. So a threadgroup of tiles has at most
+// four, and at most 5 KiB of threadgroup memory for each. Where staged rows would take more, they stay in registers,
+// and a wide head is sliced until a SIMD-group's part fits them.
 const Profile& apple_profile() {
   constexpr bool kInRegisters = true;
   // clang-format off
@@ -21,7 +21,7 @@ const Profile& apple_profile() {
       .products_per_core = 2e10,
       .min_keys_to_split = 0,  // a dispatch takes 0.14 us, which is less than one step's wait for memory
       // Memory gives a core 10 bytes a cycle. By ptxas's count, `decode` takes 2.3 instructions for each multiply-add, so
-      // 8 rows of 16 bits would need 92 of the 128 ALUs in every cycle. A tile takes 1.5, but has no fewer than 8 rows.
+      // 8 rows of 16 bits would need 92 of the 128 ALUs in every cycle, which leaves no room for a stall. A tile takes 1.5, but always has 8 rows, so it gains nothing on 4 of int8.
       .decode_rows = {4, 8, 4},
       .rules = {
       // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys, in registers, slices; then only quantized
@@ -36,7 +36,7 @@ const Profile& apple_profile() {
           {4, 128, kAny,           {4, 4, 1, 2, 128, 6, 32}},
           {4, 256, kAny,           {4, 4, 1, 2, 128, 6, 16}},
           {2, 512, kAny,           {2, 4, 1, 1, 128, 6, 16}},
-          {4, 576, kAny,           {1, 8, 1, 1, 104, 4, 16}},  // eight rows need eight SIMD-groups, and a core holds 16 of these
+          {4, 576, kAny,           {1, 8, 1, 1, 128, 3, 16}},  // a SIMD-group has registers for only one row
       }},
       {Kernel::prefill, {
           // A few rows also wait for memory, and these leave no SIMD-group without rows.
@@ -45,9 +45,9 @@ const Profile& apple_profile() {
           {2, 256,    8,           {8, 4, 16, 2, 128,  6, 64, kInRegisters, 4}},
           {4,  64,   16,           {8, 2, 16, 2, 128, 12, 64, kInRegisters}},
           {4, 128,   16,           {8, 4, 16, 2, 128,  6, 64, kInRegisters, 2}},
-          // More rows keep the ALUs busy with one wave. The first two tiles are those that MLX and PyTorch ship.
-          {2,  64, kAny,           {8, 4, 32, 2, 128, 3, 128}},
-          {2, 128, kAny,           {8, 4, 16, 2, 128, 3, 128}},
+          // More rows keep the ALUs busy with one wave. Up to a head size of 256, ptxas spills nothing in these.
+          {2,  64, kAny,           {8, 4, 32, 2, 128, 3, 128, kInRegisters}},
+          {2, 128, kAny,           {8, 4, 32, 2, 128, 3, 128, kInRegisters}},
           {2, 256, kAny,           {8, 4, 16, 2, 128, 3, 128, kInRegisters, 2}},
           {2, 576, kAny,           {8, 4,  8, 2, 128, 3, 128, kInRegisters, 4}},
           {4,  64, kAny,           {8, 4, 32, 1, 128, 3, 128}},
@@ -83,6 +83,7 @@ const Profile& m5_profile() {
   static const Profile profile = [] {
     Profile made = apple_profile();
     made.name = "m5";
+    made.decode_rows = {8, 8, 8};  // a tensor product has 16 rows, and would read wide keys once for each column split
     const auto put_first = [&](Kernel kernel, Span head_sizes, int rows, int simdgroups) {
       const TilingRule rule{.element_bytes = 2,
                             .head_size = head_sizes.end,

@@ -91,8 +91,7 @@ void run_and_sum_splits(Plan& plan, Operands operands, std::vector<Gradient> gra
   for (; params.earlier_splits < plan.splits; params.earlier_splits += params.splits) {
     params.later_splits = plan.splits - params.earlier_splits - params.splits;
     run(plan, operands, device, on_trial);
-    for (auto& [operand, tensor, terms, sum] : gradients)
-      sum = sum.defined() ? sum.add_(terms.select(3, 0)) : terms.sum(3);
+    for (auto& [operand, tensor, terms, sum] : gradients) sum = sum.defined() ? sum.add_(terms.sum(3)) : terms.sum(3);
   }
   for (const Gradient& gradient : gradients) gradient.tensor.copy_(gradient.sum);
 }

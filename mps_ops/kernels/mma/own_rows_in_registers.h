@@ -4,10 +4,12 @@
 
 #include "kernels/mma/lowering.h"
 
+FM_CONST int kLanePairs = kLaneRows * ScoreTile::kRuns;
+
 // Each thread's part of a tile of scores. An array cannot be empty, so without slices it has one unused chunk.
 template <int Width>
 struct OwnRowsArea {
-  float2 parts[kHeadSlices > 1 ? kLaneRows* ScoreTile::kRuns* kThreads : 2];
+  float2 parts[kHeadSlices > 1 ? kLanePairs* kThreads : 2];
 };
 
 template <int Width>
