@@ -13,13 +13,40 @@ constexpr int64_t kBytesPerThread = 128 << 10;
 
 constexpr int64_t kDropped = -1;
 
+int lag_at(const AppendCall& call, int64_t batch) {
+  return call.lags.defined() ? elements_of<int32_t>(call.lags)[batch] : 0;
+}
+
+int64_t position_of(const AppendCall& call, int64_t batch) { return call.cache.len.of(batch) - lag_at(call, batch); }
+
+int count_of(const AppendCall& call, int64_t batch) {
+  return checked_count(call.real_tokens().of(batch), int(call.k_new.size(2)));
+}
+
 int64_t slot_of(const AppendCall& call, int64_t batch, int64_t token) {
+  const int64_t position = position_of(call, batch), slots = call.cache.slots;
+  if (!tokens_kept(count_of(call, batch), int(slots), call.cache.is_ring()).holds(int(token))) return kDropped;
   if (call.placement() == kSlotOfToken) return token;
-  const Length& first = call.cache.len;
-  const int64_t position = first.of(batch), slots = call.cache.slots;
   if (position < 0) return kDropped;
-  if (call.placement() == kSlotInRing) return (first.entry_of(batch) % slots + first.offset + token) % slots;
+  // A ring takes any int64, so here a huge position must not be clamped.
+  const Length& first = call.cache.len;
+  if (call.placement() == kSlotInRing)
+    return (first.entry_of(batch) % slots + first.offset - lag_at(call, batch) % slots + slots + token) % slots;
   return position + token < slots ? position + token : kDropped;
+}
+
+void write_ends(const AppendCall& call) {
+  int* const ends = call.end.mutable_data_ptr<int>();
+  for (int64_t row = 0; row < call.end.numel(); ++row)
+    ends[row] = position_after(position_of(call, row), count_of(call, row));
+}
+
+void commit_lengths(const AppendCall& call) {
+  const int32_t* const ends = elements_of<int32_t>(call.end);
+  const int longest = *std::max_element(ends, ends + call.end.numel());
+  std::transform(ends, ends + call.end.numel(), call.lags.mutable_data_ptr<int>(),
+                 [=](int end) { return lag_of(end, longest); });
+  *call.committed_length.mutable_data_ptr<int>() = longest;
 }
 
 // One token's cosines and sines.
@@ -82,11 +109,12 @@ void append_rows(const AppendCall& call, const at::Tensor& rows, const Stored& s
       const int64_t batch = index / tokens, token = index % tokens, slot = slot_of(call, batch, token);
       if (slot == kDropped) continue;
       const Place place = pages.find(batch, uint32_t(slot));
-      angles.find(call.cache.len.of(batch), token);
+      angles.find(position_of(call, batch), token);
       for (int64_t head = 0; head < heads; ++head) {
         const StridedRow<const T> from(rows, {batch, token}, head);
         from.read(numbers, exponents.defined() ? dim : angles.columns());
         angles.turn(numbers);
+        for (int d = 0; exponents.defined() && d < angles.columns(); ++d) numbers[d] = float(T(numbers[d]));
         if (stored.format() == kInt4) {
           uint8_t* const nibbles = StridedRow<uint8_t>(cache, place, head).first;
           uint8_t* const grids = StridedRow<uint8_t>(exponents, place, head).first;
@@ -109,15 +137,15 @@ void append_rows(const AppendCall& call, const at::Tensor& rows, const Stored& s
 }  // namespace
 
 void append(const AppendCall& call) {
-  if (call.end.defined()) {
-    *call.end.mutable_data_ptr<int>() = position_after(call.cache.len.of(0), int(call.k_new.size(2)));
+  if (call.end.defined()) write_ends(call);
+  if (call.k_new.numel() > 0) {
+    with_dtype_of(call.k_new, [&](auto element) {
+      using T = decltype(element);
+      append_rows<T>(call, call.k_new, call.cache.k, call.rotary);
+      if (call.v_new.defined()) append_rows<T>(call, call.v_new, call.cache.v, {});
+    });
   }
-  if (call.k_new.numel() == 0) return;
-  with_dtype_of(call.k_new, [&](auto element) {
-    using T = decltype(element);
-    append_rows<T>(call, call.k_new, call.cache.k, call.rotary);
-    if (call.v_new.defined()) append_rows<T>(call, call.v_new, call.cache.v, {});
-  });
+  if (call.committed_length.defined()) commit_lengths(call);
 }
 
 }  // namespace fm::cpu

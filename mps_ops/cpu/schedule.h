@@ -36,8 +36,10 @@ struct Shape {
 
 inline Visibility visibility_of(const AttentionCall& call, const Shape& shape, int64_t batch) {
   const auto make = call.kv.is_ring() ? make_ring_visibility : make_visibility;
-  return make(call.kv.start.of(batch), call.kv.len.of(batch), call.kv.slots, shape.tokens + call.later_tokens,
-              call.window);
+  const Visibility whole = make(call.kv.start.of(batch), call.kv.len.of(batch), call.kv.slots,
+                                shape.tokens + call.later_tokens, call.window);
+  return call.counts.defined() ? with_padding(whole, checked_count(Length{0, call.counts}.of(batch), shape.tokens))
+                               : whole;
 }
 
 // A tile of query rows, and one split of their keys.

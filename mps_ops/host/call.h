@@ -114,7 +114,11 @@ struct AttentionCall {
   int later_tokens = 0;   // queries that follow q's own, for a part of a larger call
   std::optional<PackedSequences> packed = std::nullopt;
   std::optional<FixedSplits> fixed_splits = std::nullopt;
-  at::Tensor committed_length = {};  // in a step on a GPU: the int32 scalar that gets the first entry of `kv.len`
+  // Undefined, or int32 or int64 [B]. Only that many of a row's first queries are real, and the others see no key.
+  at::Tensor counts = {};
+  // In a step on a GPU, `kv.len` is a contiguous int32 [B], and is committed to these. See AppendCall.
+  at::Tensor committed_length = {};
+  at::Tensor committed_lags = {};
 };
 
 // Without fixed splits: `out` is [B, H, T, Dv] in q's dtype with any strides, and the statistics are each row's
@@ -157,7 +161,8 @@ struct ReduceCall {
 };
 
 // Turns pairs of columns (x, y) into (x cos - y sin, y cos + x sin), in float32, by the angles of a token's position.
-// Columns past the pairs stay as they are. A position outside the tables turns the pairs into NaN.
+// The result is rounded to the rows' dtype, also before quantizing. Columns past the pairs stay as they are. A position
+// outside the tables turns the pairs into NaN.
 struct Rotary {
   at::Tensor cosines = {};  // [positions, pairs] with any strides, float32 or in the rows' dtype; undefined for none
   at::Tensor sines = {};    // likewise, and of the same shape and dtype
@@ -167,20 +172,24 @@ struct Rotary {
 
 // The tensors have any strides, and the new rows do not overlap the caches.
 struct AppendCall {
-  at::Tensor k_new;     // [B, Hkv, T, D]; T <= S in a ring
-  at::Tensor v_new;     // [B, Hkv, T, Dv]. Without it and the cache's values, token t is only rotated, into slot t.
-  KVView cache;         // token t goes to position len + t, and a batch row with an invalid `len` is dropped
-  Rotary rotary = {};   // of the keys
-  at::Tensor end = {};  // undefined, or an int32 scalar that gets the position after the new tokens
+  at::Tensor k_new;        // [B, Hkv, T, D]. In a ring the latest tokens win.
+  at::Tensor v_new;        // [B, Hkv, T, Dv]. Without it and the cache's values, token t is only rotated, into slot t.
+  KVView cache;            // token t goes to position len + t, and a batch row with an invalid `len` is dropped
+  Rotary rotary = {};      // of the keys
+  at::Tensor counts = {};  // as in AttentionCall. A row with a count out of range is dropped, and its end is invalid.
+  at::Tensor lags = {};    // undefined, or contiguous int32 [B]: how far each row's position lies before `len`
+  at::Tensor end = {};     // undefined, or contiguous int32 that gets the first rows' positions after their new tokens
+  at::Tensor committed_length = {};  // an int32 scalar that then gets the largest end, and `lags` each row's distance
+
+  Length real_tokens() const { return {counts.defined() ? 0 : int(k_new.size(2)), counts}; }
 
   int placement() const { return !v_new.defined() ? kSlotOfToken : cache.is_ring() ? kSlotInRing : kSlotOfPosition; }
 };
 
-// A cache's step: it appends, sets `length` to `append.end`, and attends if there are queries.
+// A cache's step: it appends, commits the new lengths, and attends if there are queries.
 struct StepCall {
   AppendCall append;
   std::optional<AttentionCall> attend;
-  at::Tensor length;
 };
 
 }  // namespace fm

@@ -27,6 +27,7 @@ SAMPLES = {
 NOT_IN_ATTENTION = {"dropout_seed", "num_splits"}  # it draws the one, and only flash-attn's interface takes the other
 NOT_IN_VARLEN = {"mask", "kv_start"}
 NOT_IN_CACHE = {"causal", "dropout_p"}
+ONLY_IN_CACHE = {"counts", "rotary_cos", "rotary_sin", "rotary_interleaved"}
 
 # Where a schema spells a field as several arguments. `check_kv_len` serves only programs that were exported earlier.
 SPELLINGS = {
@@ -56,7 +57,7 @@ def test_the_record_the_functions_the_schemas_and_the_reference_list_the_same_op
     assert (
         options_of(ops.cache_step, "lse")
         == options_of(ops.cache_attend, "sliding_window")
-        == SAMPLES.keys() - NOT_IN_CACHE
+        == SAMPLES.keys() - NOT_IN_CACHE | ONLY_IN_CACHE
     )
     assert keywords_of(reference.evaluate) | keywords_of(reference.visibility) >= SAMPLES.keys()
 

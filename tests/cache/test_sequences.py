@@ -11,10 +11,8 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 from support import DTYPES, SIMULATED, assert_accurate, long_case, make_inputs, on_device
-from support.caches import as_stored, pickled, poisoned_cache
+from support.caches import as_stored, numbers_in, pickled, poisoned_cache
 from support.interrupts import is_stopped
-
-from torch_fm_attn import reference
 
 MODES = [torch.no_grad, torch.enable_grad, torch.inference_mode]
 CHUNKS = [0, 1, 1, 1, 2, 3, 7, 19, 45]
@@ -50,13 +48,6 @@ class Tokens:
     def serves(self, position):
         """Whether a query there would find all its keys."""
         return position >= 0 and (not self.window or max(position - self.window + 1, 0) >= self.lost)
-
-
-def numbers_in(view, cache):
-    sides = (view.k, view.k_exponents, cache.head_dim), (view.v, view.v_exponents, cache.value_dim)
-    return [
-        (rows if e is None else reference.dequantize(rows, e)).cpu().double()[..., :size] for rows, e, size in sides
-    ]
 
 
 def holds(cache, tokens):

@@ -239,7 +239,7 @@ def test_a_graph_writes_the_length_and_asks_for_more_recent_tokens_than_there_ar
     torch.compiler.reset()
     filled = Filled(kind, tokens=4)
     view = torch.compile(shortened, backend="aot_eager", fullgraph=True)(filled.cache, *filled.span(3, 5)[1:])
-    assert torch.equal(view.k[:, :, : view.kv_len], filled.span(0, 5)[1])
+    assert torch.equal(view.k[:, :, : view.kv_len.unique()], filled.span(0, 5)[1])
     filled.assert_continues(filled.cache, tokens=3)
 
 

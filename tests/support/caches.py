@@ -38,6 +38,13 @@ def assert_quantized(cache, k, v):
             assert torch.equal(part.cpu()[:, :, positions % slots, : expected.shape[3]], expected)
 
 
+def numbers_in(view, cache):
+    sides = (view.k, view.k_exponents, cache.head_dim), (view.v, view.v_exponents, cache.value_dim)
+    return [
+        (rows if e is None else reference.dequantize(rows, e)).cpu().double()[..., :size] for rows, e, size in sides
+    ]
+
+
 def pickled(cache):
     torch.save(cache, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)

@@ -42,7 +42,7 @@ def _cached(given: dict[str, Any]) -> Any:
     if given["q"] is None:
         return 0
     known, window = given["known_length"], given["sliding_window"]
-    keys = given["keys"].shape[2] if known is None else known + (given["k"].shape[2] if "k" in given else 0)
+    keys = given["keys"].shape[2] if known is None else known
     return _rows(given["q"]) * (torch.sym_min(keys, window + given["q"].shape[2] - 1) if window else keys)
 
 

@@ -1,24 +1,36 @@
 """What a cache does. Every call that appends is one `cache_step` op."""
 
+from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._compat.pytorch import argument_names, copy_all, is_in_forward_mode, without_wrapper, zero_all
+from .._compat.pytorch import argument_names, is_in_forward_mode, without_wrapper
 from .._dispatch.arguments import as_stored, flag, integer_in, needs_gradient, require_rank, tensor
 from .._dispatch.call import run_public_op
 from .._dispatch.inference_only import depending_on, detached
 from .._dispatch.kv_view import KVView, head_size_of
 from .._dispatch.options import Options, option_arguments, refuse_unknown
 from .._extension.limits import MAX_RING_POSITION, MAX_TOKENS
-from . import rows
+from . import files, rows
+from .batch import CacheBatch
+from .host_copy import Known
 from .padding import padded, padded_size, trimmed
-from .state import CacheState
+from .per_row import Integers, for_each_row, on_device
+from .ring import Ring
 
 _step_op = torch.ops.fm_attn.cache_step.default
 _eager_step_op = without_wrapper(_step_op)
-_OPTIONS = {"window_size", "return_lse", *(Options.__annotations__.keys() & argument_names(_step_op))}
+_ROTARY = {"rotary_cos": tensor, "rotary_sin": tensor, "rotary_interleaved": flag}
+_OPTIONS = {
+    "window_size",
+    "return_lse",
+    "counts",
+    *_ROTARY,
+    *(Options.__annotations__.keys() & argument_names(_step_op)),
+}
 
 
 def _detached_values(named: dict[str, Any]) -> dict[str, Any]:
@@ -31,11 +43,11 @@ def _unpadded(given: Any, size: int) -> Any:
     return given[..., :size] if is_padded else given
 
 
-class KVCache(CacheState):
+class KVCache(CacheBatch):
     """The keys and values of one attention layer, appended in place. For inference.
 
-    `cache(q, k, v)` appends k and v [B, Hkv, T, D], then attends causally. All batch rows advance together: pad on the
-    left and pass `kv_start`. A call that raises or is interrupted happens whole or not at all.
+    `cache(q, k, v)` appends k and v [B, Hkv, T, D], then attends causally. Each batch row has its own length, and
+    behaves as a cache of batch 1 would. A call that raises or is interrupted happens whole or not at all.
 
     Args:
         capacity: With None the cache grows as needed, in eager mode only. With a number no step moves the buffers,
@@ -55,138 +67,117 @@ class KVCache(CacheState):
             q, k, v = self._as_stored("q", q), self._as_stored("k", k), self._as_stored("v", v)
         return self._step(q, k, v, options)
 
-    def append(self, k: Tensor, v: Tensor) -> None:
-        """Appends k [B, Hkv, T, D] and v [B, Hkv, T, Dv]."""
+    def append(
+        self,
+        k: Tensor,
+        v: Tensor,
+        *,
+        counts: Sequence[int] | Tensor | None = None,
+        rotary_cos: Tensor | None = None,
+        rotary_sin: Tensor | None = None,
+        rotary_interleaved: bool = False,
+    ) -> None:
+        """Appends k [B, Hkv, T, D] and v [B, Hkv, T, Dv].
+
+        Args:
+            counts: Only the first `counts[b]` tokens of row b are real, and the others are not stored.
+            rotary_cos, rotary_sin, rotary_interleaved: As in `append_kv`. They rotate k by each row's own positions.
+        """
         if not self._takes_as_they_are(k, k, v):
             k, v = self._as_stored("k", k), self._as_stored("v", v)
-        self._step(None, k, v, {})
+        is_plain = counts is rotary_cos is rotary_sin is None and rotary_interleaved is False
+        rotary = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin, "rotary_interleaved": rotary_interleaved}
+        self._step(None, k, v, {} if is_plain else {"counts": counts, **rotary})
 
     def attend(self, q: Tensor, **options: Any) -> Any:
         """Attends q [B, H, T, D], the last T tokens appended.
 
         The options are `attention`'s `scale`, `softcap`, `sinks`, `alibi_slopes`, `kv_start` and `return_lse`. Without
         a ring there are also `window_size`, and a `mask` whose last dimension covers at least the tokens so far.
+        With `counts`, only the first `counts[b]` queries of row b are real, and the others give zeros. `rotary_cos`,
+        `rotary_sin` and `rotary_interleaved` rotate q.
         """
         q, window = self._as_stored("q", q), self.sliding_window or 0
+        counts = self._counts_in(options, q.shape[2])
+        queries = q.shape[2] if counts is None else counts
         # Attending dense storage needs no length, which is not worth a wait for the GPU.
-        length = None if self._host_length.in_graph and not window else self._known_length()
-        if length is not None and self._may_refuse(q, length, 0, options):
-            length = self.num_tokens
-        is_held = self._holds_window_of(q.shape[2], length, 0) if window else None
-        wants_lse, named = self._arguments(q, options)
-        state = (*detached([q]), *map(self._buffer_table().get, (*rows.NAMES, "length")), length, window)
+        known = None if self._host.in_graph and not window else self._known()
+        if known and self._may_refuse(queries if window else None, known, options):
+            known = self._read_valid()
+        is_held = self._holds_windows(queries, known, 0) if window else None
+        wants_lse, named = self._arguments(q, options, counts)
+        lengths = self._counter() if known and known.are_equal else self.lengths
+        state = (*detached([q]), *map(self._buffer_table().get, rows.NAMES), lengths, known and known.longest, window)
         result = run_public_op(torch.ops.fm_attn.cache_attend.default, state, _detached_values(named), wants_lse)
         out, lse = result if wants_lse else (result, None)
         return depending_on(self._finished(out, lse, is_held), q, *named.values())
 
-    def rollback(self, n: int) -> None:
-        """Forgets the last n tokens."""
-        n, length, counter = integer_in("n", n, 0), self._known_length(exact=True), self._counter()
-        ring = self._ring(length) if self.sliding_window else None
-        if length is None:
-            is_possible = counter >= n
-            if ring:
-                is_possible = is_possible & ring.holds_window_of(counter - n)
-                self._oldest.clamp_(min=counter - ring.slots)
-            counter.copy_((counter - n).where(is_possible, -1))
-            return
-        if n > length:
-            raise ValueError(f"n is {n}, but the cache holds only {length} tokens")
-        if ring:
-            if not ring.holds_window_of(length - n):
-                longest = length - ring.first_held() - ring.window + 1
-                raise ValueError(
-                    f"n is {n}, but the ring's capacity of {ring.slots} allows a rollback of only {longest} here"
-                )
-            self._host_oldest.note(self._oldest.fill_(ring.first_held()), ring.first_held())
-        self._host_length.note(counter.sub_(n), length - n)
-
-    def reset(self) -> None:
-        """Forgets every token, and keeps the buffers."""
-        counter = self._counter()
-        is_eager = not self._joins_graph(counter)
-        zero_all([counter, self._oldest] if self.sliding_window else [counter])
-        if is_eager:
-            self._note(0, 0)
-
-    def reorder(self, indices: Tensor | list[int]) -> None:
-        """Makes batch row i what row `indices[i]` was, as in beam search. Repeats are allowed.
-
-        Another number of indices becomes the batch size. That moves the buffers, so a graph cannot do it.
-        """
-        indices, batch, is_eager = torch.as_tensor(indices), self.keys.shape[0], not self._joins_graph(self._counter())
-        if indices.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"indices has dtype {indices.dtype}, but it must be int32 or int64")
-        require_rank("indices", indices, "rows")
-        is_valid = (indices >= 0) & (indices < batch)
-        if is_eager and indices.is_cpu and not is_valid.all():
-            raise ValueError(f"indices is {indices.tolist()}, but each must be from 0 to {batch - 1}")
-        # Indices on a GPU are not read back, so there a bad one makes its row NaN.
-        choice = indices.clamp(0, batch - 1).to(self.keys.device), is_valid.to(self.keys.device)
-        if len(indices) == batch:
-            # Copying the free slots too costs less than a wait for the length.
-            length = self._host_length.current(self._counter(), exact=True) if is_eager else None
-            live = [part[:, :, :length] for part in self._rows().values()]
-            copy_all(live, [rows.selected(part, *choice) for part in live])
-        elif not is_eager:
-            raise ValueError(f"indices has {len(indices)} entries, but a graph must keep the batch size, {batch}")
-        else:
-            with torch.inference_mode(False):
-                self._use({name: rows.selected(part, *choice) for name, part in self._rows().items()})
-
     def reserve(self, capacity: int) -> None:
         """Makes room for at least this many tokens, and keeps those that it holds. The buffers move if they grow."""
-        slots, length = integer_in("capacity", capacity, 0, MAX_TOKENS), self.num_tokens
-        self._resize(max(slots, self._slots()), length)
+        slots = integer_in("capacity", capacity, 0, MAX_TOKENS)
+        self._resize(max(slots, self._slots()), self._known_outside_graph())
+
+    def save(self, path: files.FilePath) -> None:
+        """Writes the live tokens as a safetensors file. A failed write leaves any earlier file whole."""
+        files.write(path, [files.saved_layer(self)])
+
+    @classmethod
+    def load(
+        cls,
+        path: files.FilePath,
+        *,
+        device: torch.device | str | None = None,
+        capacity: int | EllipsisType | None = ...,
+    ) -> "KVCache":
+        """Reads what `save` wrote, onto `device` or else the default one. `capacity` defaults to the saved one."""
+        layers, model = files.read(path)
+        if model is not None or len(layers) != 1 or layers[0] is None:
+            raise ValueError(f"{path} holds a whole model's cache: load it with hf.Cache.load")
+        return files.restored(cls, layers[0], device, capacity)
 
     def view(self) -> KVView:
-        """The cache's own buffers and length, to be read. Head sizes are padded with zeros to a multiple of 8."""
+        """The cache's own buffers, to be read. Head sizes are padded with zeros to a multiple of 8."""
         buffers, is_ring = self._buffer_table(), bool(self.sliding_window)
-        exponents = buffers["key_exponents"], buffers["value_exponents"]
-        return KVView(buffers["keys"], buffers["values"], buffers["length"], None, is_ring, *exponents)
+        is_one_length = not torch.compiler.is_compiling() and not self._host.in_graph and self._host.last.are_equal
+        exponents, lengths = (buffers["key_exponents"], buffers["value_exponents"]), buffers["length"]
+        return KVView(
+            buffers["keys"], buffers["values"], lengths if is_one_length else self.lengths, None, is_ring, *exponents
+        )
 
     def recent(self, n: int | None = None, k: Tensor | None = None, v: Tensor | None = None) -> KVView:
-        """A dense copy of the last n tokens, oldest first. Any k and v follow them, as the cache would store them.
+        """A dense copy of each row's last n tokens, oldest first. Any k and v follow them, as the cache would store them.
 
-        Without n it has all that the cache holds. Inside a graph the cache may hold fewer than n, and the copy's
-        `kv_len` then says how many of its slots count.
+        Without n it has all that the cache holds. If a row holds fewer than n, or may inside a graph, the copy's `kv_len`
+        says how many of each row's slots count.
         """
-        held, counter, slots = self._tokens_held(), self._counter(), self._slots()
-        limit = slots if held is None else held
+        held = self._tokens_held()
+        limit = self._slots() if held is None else max(held, default=0)
         n = limit if n is None else integer_in("n", n, 0, limit)
         new = () if k is v is None else self._new_rows(k, v)
         tokens = new[0].shape[2] if new else 0
-        past: Any = n if held is not None else (counter - self._buffer_table().get("_oldest", 0)).clamp(0, n)
-        places = torch.arange(n + tokens, device=counter.device) + (counter - past)
-        parts: Any = {name: part.index_select(2, places % slots) for name, part in self._rows().items()}
+        is_full = held is not None and self._host.last.are_equal
+        ends = self._counter() if is_full else self.lengths
+        past: Any = n if is_full else (ends - self._oldest).clamp(0, n).where(ends >= 0, -1)
+        positions = torch.arange(n + tokens, device=ends.device) + (ends - past)[..., None]
+        parts: Any = {name: rows.at_positions(part, positions) for name, part in self._rows().items()}
         keys, values, *exponents = map(parts.get, rows.NAMES)
         if new:
-            position = (0, past) if held is None else (n, None)
+            position = (n, None) if is_full else (0, past)
             torch.ops.fm_attn.cache_append.default(*new, keys, values, *position, False, None, *exponents)
-        return KVView(keys, values, past + tokens if held is None else None, None, False, *exponents)
+        return KVView(keys, values, None if is_full else (past + tokens).where(past >= 0, -1), None, False, *exponents)
 
     def overwrite(self, k: Tensor, v: Tensor) -> None:
-        """Replaces the keys and values of the last T tokens with k [B, Hkv, T, D] and v [B, Hkv, T, Dv]."""
+        """Replaces the keys and values of each row's last T tokens with k [B, Hkv, T, D] and v [B, Hkv, T, Dv]."""
         if needs_gradient(k, v):
             raise ValueError("k or v requires a gradient, but a KVCache is for inference only: detach() them")
         k, v = _unpadded(k, self.head_dim), _unpadded(v, self.value_dim)
         (k, v), held = self._new_rows(k, v), self._tokens_held()
-        if held is not None and k.shape[2] > held:
-            raise ValueError(f"k has {k.shape[2]} tokens, but the cache holds only {held}")
+        if held and k.shape[2] > min(held):
+            holder = self._name_of_row(held.index(min(held)))
+            raise ValueError(f"k has {k.shape[2]} tokens, but {holder} holds only {min(held)}")
         keys, values, *exponents = map(self._buffer_table().get, rows.NAMES)
-        first, is_ring = self._counter() - k.shape[2], bool(self.sliding_window)
+        first, is_ring = self.lengths - k.shape[2], bool(self.sliding_window)
         torch.ops.fm_attn.cache_append.default(k, v, keys, values, 0, first, is_ring, None, *exponents)
-
-    def _tokens_held(self) -> int | None:
-        """None in a graph."""
-        length = self._known_length(exact=True)
-        if length is None:
-            return None
-        if self.sliding_window:
-            return length - self._ring(length).first_held()
-        if length > self._slots():
-            raise ValueError(f"the cache has dropped the tokens past its {self._slots()} slots: roll them back first")
-        return length
 
     def _new_rows(self, k: Any, v: Any) -> tuple[Tensor, ...]:
         """For `cache_append`, whose own messages would name a `k_cache` that the caller never passed."""
@@ -219,80 +210,130 @@ class KVCache(CacheState):
 
     def _step(self, q: Any, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
         """Without q it only appends."""
-        buffers, window = self._buffer_table(), self.sliding_window or 0
-        keys, counter, tokens = buffers["keys"], buffers["length"], k.shape[2]
-        length = None if self._joins_graph(counter) else self._host_length.current(counter) or self._known_length()
-        if length is not None and length + tokens > (MAX_RING_POSITION if window else keys.shape[2]):
-            return self._make_room_and_step(q, k, v, options)
-        is_held = None
-        if (window and q is not None and q.shape[2] > tokens) or "mask" in options:
-            if length is not None and self._may_refuse(q, length, tokens, options):
-                length = self.num_tokens
-            is_held = self._holds_window_of(q.shape[2], length, tokens) if window else None
-        wants_lse, named = self._arguments(q, options) if options or self._is_padded else (False, options)
+        buffers, window, tokens = self._buffer_table(), self.sliding_window, k.shape[2]
+        counts = self._counts_in(options, tokens) if options else None
+        known = self._known()
+        if known is None:
+            return self._run_step(q, k, v, options, counts, None)
+        after = known.after(tokens, counts)
+        queries = q.shape[2] if window and q is not None and q.shape[2] > tokens else None
+        may_refuse = (options or queries) and self._may_refuse(queries, after, options)
+        if may_refuse or after.longest > (MAX_RING_POSITION if window else buffers["keys"].shape[2]):
+            return self._make_room_and_step(q, k, v, options, counts, bool(may_refuse))
+        return self._run_step(q, k, v, options, counts, after)
+
+    def _run_step(
+        self, q: Any, k: Tensor, v: Tensor, options: dict[str, Any], counts: Integers | None, after: Known | None
+    ) -> Any:
+        """`after` is what the host will know once the step is done."""
+        buffers, window, is_held = self._buffer_table(), self.sliding_window or 0, None
+        if window and q is not None and q.shape[2] > k.shape[2]:
+            is_held = self._holds_windows(q.shape[2], after, k.shape[2])
+        has_options = options or counts is not None or self._is_padded
+        wants_lse, named = self._arguments(q, options, counts) if has_options else (False, options)
         lse = q.new_empty(q.shape[:3], dtype=torch.float32) if wants_lse else None
 
         inputs = (q, k, v, *named.values()) if named else (q, k, v)
         has_gradient = needs_gradient(*inputs)
         if has_gradient:
             (q, k, v), named = detached(inputs[:3]), _detached_values(named)
-        values, k_exponents, v_exponents = buffers["values"], buffers["key_exponents"], buffers["value_exponents"]
-        op, next_length = _step_op if length is None else _eager_step_op, buffers["_next_length"]
-        out = op(q, keys, values, k_exponents, v_exponents, counter, length, window, k, v, next_length, lse, **named)
-        if length is not None:
-            self._host_length.note(counter, length + tokens)
+        stored = buffers["keys"], buffers["values"], buffers["key_exponents"], buffers["value_exponents"]
+        op, longest = (_step_op, None) if after is None else (_eager_step_op, after.longest)
+        counter = buffers["length"]
+        out = op(q, *stored, counter, longest, window, k, v, buffers["_lags"], buffers["_next_length"], lse, **named)
+        if after is not None:
+            self._host.note(counter, after)
         if q is None:
             return None
         result = self._finished(out, lse, is_held) if wants_lse or self._is_padded or is_held is not None else out
         return depending_on(result, *inputs) if has_gradient else result
 
-    def _arguments(self, q: Any, given: dict[str, Any]) -> tuple[bool, dict[str, Any]]:
+    def _counts_in(self, options: dict[str, Any], tokens: int) -> Integers | None:
+        """Takes them out of the options."""
+        given = options.pop("counts", None)
+        return None if given is None else for_each_row("counts", given, self._batch(), self._is_eager(), tokens)
+
+    def _arguments(self, q: Any, given: dict[str, Any], counts: Integers | None) -> tuple[bool, dict[str, Any]]:
         """Whether the lse is wanted, and the op's options."""
         refuse_unknown(given, _OPTIONS)
         wants_lse = "return_lse" in given and flag("return_lse", given.pop("return_lse"))
         if self._is_padded and given.get("scale") is None and padded_size(self.head_dim) != self.head_dim:
             given["scale"] = self.head_dim**-0.5  # not the padded size's
-        return wants_lse, option_arguments(given, q)
+        own = {} if counts is None else {"counts": on_device(counts, self._lags.device)}
+        for name, check in _ROTARY.items():
+            if (value := given.pop(name, None)) is not None:
+                own[name] = check(name, value)
+        if self._is_padded and "rotary_cos" in own and 2 * sum(own["rotary_cos"].shape[1:2]) > self.head_dim:
+            raise ValueError(
+                f"rotary_cos has {own['rotary_cos'].shape[1]} pairs, but the head size is only {self.head_dim}"
+            )
+        return wants_lse, option_arguments(given, q) | own
 
     def _finished(self, out: Tensor, lse: Tensor | None, is_held: Tensor | None) -> Any:
         out = trimmed(out, self.value_dim) if self._is_padded else out
         if is_held is not None:
-            out, lse = out.where(is_held, torch.nan), None if lse is None else lse.where(is_held, torch.nan)
+            out = out.where(is_held.view(-1, 1, 1, 1), torch.nan)
+            lse = None if lse is None else lse.where(is_held.view(-1, 1, 1), torch.nan)
         return out if lse is None else (out, lse)
 
-    def _may_refuse(self, q: Tensor, length: int, tokens: int, options: dict[str, Any]) -> bool:
-        """Whether the call could be refused for that length, in which case the device must have the last word."""
-        if self.sliding_window:
-            return not self._ring(length, tokens).holds_window_of(length + tokens - q.shape[2])
-        mask = options.get("mask")
-        return isinstance(mask, Tensor) and mask.dim() > 0 and 1 != mask.shape[-1] < length + tokens
+    def _may_refuse(self, ring_queries: int | Integers | None, after: Known, options: dict[str, Any]) -> bool:
+        """Whether the call could be refused at those lengths, in which case the device must have the last word."""
+        mask, table = options.get("mask"), options.get("rotary_cos")
+        if isinstance(mask, Tensor) and mask.dim() > 0 and 1 != mask.shape[-1] < after.longest:
+            return True
+        if isinstance(table, Tensor) and table.dim() > 0 and table.shape[0] < after.longest:
+            return True
+        return ring_queries is not None and self._has_lost_a_window(ring_queries, after) is True
 
-    def _holds_window_of(self, queries: int, length: int | None, tokens: int) -> Tensor | None:
-        """Refuses queries whose keys the ring has overwritten. A graph cannot raise, so there it gives a flag."""
-        if queries <= tokens:
+    def _has_lost_a_window(self, queries: int | Integers, after: Known | None) -> bool | None:
+        """Whether the ring has overwritten keys that a row's last queries see. None if only the device knows."""
+        if after is None or after.lags is None or isinstance(queries, Tensor):
             return None
-        ring = self._ring(length, tokens)
-        is_held = ring.holds_window_of(ring.length - queries)
-        if length is not None and not is_held:
+        pairs = zip(
+            self._rings(after), queries if isinstance(queries, list) else [queries] * self._batch(), strict=True
+        )
+        return any(ring.length >= 0 and not ring.holds_window_of(ring.length - count) for ring, count in pairs)
+
+    def _holds_windows(self, queries: int | Integers, after: Known | None, new_tokens: int) -> Tensor | None:
+        """Refuses queries whose keys the ring has overwritten. Where the host cannot tell, it gives a flag for each row."""
+        assert self.sliding_window
+        has_lost = self._has_lost_a_window(queries, after)
+        if has_lost:
             raise ValueError(
-                f"q has {queries} tokens, but a ring of capacity {ring.slots} no longer holds the first one's window: "
+                f"q has {max(queries) if isinstance(queries, list) else queries} tokens, but a ring of capacity {self._slots()} no longer holds the first one's window: "
                 "attend as you append, with cache(q, k, v), or raise the capacity"
             )
-        return is_held if length is None else None
+        if has_lost is not None:
+            return None
+        ring = Ring(self.sliding_window, self._slots(), self.lengths + new_tokens, self._oldest)
+        counts = on_device(queries, self._lags.device) if isinstance(queries, (list, Tensor)) else queries
+        is_held: Tensor = ring.holds_window_of(ring.length - counts)
+        return is_held
 
-    def _make_room_and_step(self, q: Any, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
+    def _make_room_and_step(
+        self, q: Any, k: Tensor, v: Tensor, options: dict[str, Any], counts: Integers | None, may_refuse: bool
+    ) -> Any:
         """Growing comes first and keeps every token, so the cache is whole wherever this stops."""
-        before, tokens, length = self._rows(), k.shape[2], self._host_length.last
+        before, tokens, known = self._rows(), k.shape[2], self._host.last
         limit = MAX_RING_POSITION if self.sliding_window else self.capacity or MAX_TOKENS
-        if length + tokens > limit:
-            length = self._read_length()  # the device has the last word
-            if length + tokens > limit:
-                bound = limit if self.sliding_window else f"its capacity of {limit}"
-                raise ValueError(f"the cache holds {length} tokens, so {tokens} more would pass {bound}")
-        if self._grows:
-            self._resize(rows.grown_capacity(length + tokens), length)
+        after = known.after(tokens, counts)
+        if may_refuse or known.lags is None or after.longest > limit:  # the device has the last word
+            known = self._read_valid()
+            after = known.after(tokens, counts.tolist() if isinstance(counts, Tensor) else counts)
+        if after.longest > limit:
+            row = after.lengths.index(after.longest) if after.lags else 0
+            length = known.lengths[row] if known.lags else known.longest
+            bound = limit if self.sliding_window else f"its capacity of {limit}"
+            raise ValueError(
+                f"{self._name_of_row(row)} holds {length} tokens, so {after.longest - length} more would pass {bound}"
+            )
+        needed = known.after(
+            tokens, counts
+        ).longest  # for counts on a GPU, enough that the next step need not read them
+        if self._grows and needed > self._slots():
+            self._resize(rows.grown_capacity(needed), known)
         try:
-            return self._step(q, k, v, options)
+            return self._run_step(q, k, v, options, counts, after)
         except (TypeError, ValueError):  # the op refuses before it writes
             self._use(before)
             raise

@@ -6,7 +6,7 @@ SPARE_SLOTS = 16  # by default, beyond the window
 
 
 class Ring(NamedTuple):
-    """Position p lies in slot p % slots. The last two fields are ints on the host, and tensors in a graph."""
+    """Position p lies in slot p % slots. The last two fields are ints for one row, or tensors for all."""
 
     window: int
     slots: int

@@ -1,6 +1,6 @@
 """The tensors that hold a cache's keys and values. Each is [B, Hkv, slots, columns]."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,19 +50,40 @@ def grown_capacity(tokens: int) -> int:
     return min(tokens + tokens // 8 + 32, MAX_TOKENS)
 
 
-def with_slots(rows: Tensor, slots: int, positions: range | None) -> Tensor:
-    """A copy with that many slots. `positions` are those that a ring holds, each of which moves to its new slot."""
-    shape = (*rows.shape[:2], slots, rows.shape[3])
-    if positions is None:
-        resized = rows.new_empty(shape)
-        resized[:, :, : rows.shape[2]] = rows[:, :, :slots]
-    else:
-        resized, held = rows.new_zeros(shape), torch.arange(positions.start, positions.stop, device=rows.device)
-        resized[:, :, held % slots] = rows.index_select(2, held % rows.shape[2])
+def with_slots(rows: Tensor, slots: int) -> Tensor:
+    resized = rows.new_empty(*rows.shape[:2], slots, rows.shape[3])
+    resized[:, :, : rows.shape[2]] = rows[:, :, :slots]
     return resized
 
 
-def selected(rows: Tensor, indices: Tensor, is_valid: Tensor) -> Tensor:
-    """Batch row i is row `indices[i]`, or NaN unless `is_valid[i]`."""
-    nan = _NAN_BY_DTYPE.get(rows.dtype, torch.nan)
-    return rows.index_select(0, indices).masked_fill_(~is_valid.view(-1, 1, 1, 1), nan)
+def at_positions(rows: Tensor, positions: Tensor) -> Tensor:
+    """A copy of those tokens, wrapping as a ring does. `positions` is [tokens] for all batch rows, or [B, tokens]."""
+    slots = positions % rows.shape[2]
+    if slots.dim() == 1:
+        return rows.index_select(2, slots)
+    return (
+        rows.transpose(1, 2)[torch.arange(len(rows), device=rows.device)[:, None], slots].transpose(1, 2).contiguous()
+    )
+
+
+def in_ring_of(slots: int, ring: Tensor, lengths: Tensor, oldest: Tensor) -> Tensor:
+    """A ring's latest tokens in a ring of another size, with zeros in its free slots."""
+    last = lengths[:, None] - 1
+    positions = last - (last - torch.arange(slots, device=ring.device)) % slots
+    is_lost = positions < oldest.maximum(lengths - ring.shape[2])[:, None]
+    return at_positions(ring, positions).masked_fill_(is_lost[:, None, :, None], 0)
+
+
+class Choice(NamedTuple):
+    """Of batch rows. Indices on a GPU are not read back, so there a bad one makes its row NaN."""
+
+    indices: Tensor
+    is_valid: Tensor
+
+    @staticmethod
+    def of(indices: Tensor, batch: int) -> "Choice":
+        return Choice(indices.long().clamp(0, batch - 1), (indices >= 0) & (indices < batch))
+
+    def of_rows(self, rows: Tensor) -> Tensor:
+        nan = _NAN_BY_DTYPE.get(rows.dtype, torch.nan)
+        return rows.index_select(0, self.indices).masked_fill_(~self.is_valid.view(-1, 1, 1, 1), nan)

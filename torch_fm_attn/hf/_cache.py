@@ -12,8 +12,10 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidi
 
 from .._compat.hf import attention_of
 from .._dispatch.arguments import flag, integer_in
+from .._kv_cache import files
 from .._kv_cache.rows import Quantize, checked_quantize
 from .._kv_cache.state import length_for_a_step
+from . import _files
 from ._every_layer import change_every_layer
 from ._growing_layer import GrowingLayer
 from ._ring_layer import RingLayer, prepare_rings
@@ -92,11 +94,35 @@ class Cache(transformers.Cache):
             offload_only_non_sliding=flag("offload_only_non_sliding", offload_only_non_sliding),
         )
 
+    def save(self, path: files.FilePath) -> None:
+        """Writes the live tokens as a safetensors file. A failed write leaves any earlier file whole."""
+        _files.require_storable(self.layers)
+        self._require_agreement()
+        stores = [layer for layer in self.layers if isinstance(layer, StoreLayer)]
+        kind = {name: getattr(stores[0], name) if stores else None for name in ("capacity", "quantize")}
+        model = {"shape": _files.shape_of(self._config, self.layers), **kind}
+        files.write(path, [_files.saved(layer) for layer in self.layers], model)
+
+    @classmethod
+    def load(cls, path: files.FilePath, config: Any, *, device: torch.device | str | None = None) -> "Cache":
+        """Reads what `save` wrote, with its capacity and `quantize`, onto `device` or else the default one."""
+        layers, model = files.read(path)
+        if model is None:
+            raise ValueError(f"{path} holds one layer's cache: load it with KVCache.load")
+        cache = cls(config, model["capacity"], model["quantize"])
+        for name, size in _files.shape_of(cache._config, cache.layers).items():
+            if (saved := model["shape"].get(name)) != size:
+                raise ValueError(f"{path} is for a model with {name}={saved}, but this one has {size}")
+        _files.require_storable(cache.layers)
+        for layer, contents in zip(cache.layers, layers, strict=True):
+            if contents is not None:
+                _files.restore(layer, contents, device, path)
+        return cache
+
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         if (used := attention_of(self._config)) != NAME:
             raise ValueError(f"the model's attention is {used!r}, but hf.Cache needs {NAME!r}: call hf.enable(model)")
-        if self.layers_disagree:
-            raise ValueError("a crop or reorder of the cache failed after it had changed some layers: reset() it")
+        self._require_agreement()
         layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None
         if isinstance(layer, RingLayer):
             prepare_rings(self.layers, layer.sliding_window, query_length)
@@ -104,6 +130,10 @@ class Cache(transformers.Cache):
             self._reached_before, self._reached = self._reached or 0, -1
         sizes: tuple[int, int] = super().get_mask_sizes(query_length, layer_idx)
         return sizes
+
+    def _require_agreement(self) -> None:
+        if self.layers_disagree:
+            raise ValueError("a crop or reorder of the cache failed after it had changed some layers: reset() it")
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *others: Any, **options: Any) -> Any:
         if torch.compiler.is_compiling() or not isinstance(self.layers[layer_idx], (GrowingLayer, StoreLayer)):

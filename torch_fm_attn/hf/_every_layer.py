@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .._compat.pytorch import leaves_of, version_of
+from .._kv_cache.state import counter_of
 from ._growing_layer import GrowingLayer
 from ._ring_layer import RingLayer
 from ._store_layers import StoreLayer
@@ -14,8 +15,7 @@ from ._store_layers import StoreLayer
 def _fingerprint(layer: Any) -> list[Any]:
     """It differs once the layer has changed. It holds no tensor, which would keep the old ones in memory."""
     if isinstance(layer, StoreLayer):
-        view = layer.store.view() if layer.is_initialized else None
-        state = [view.k, view.kv_len] if view else []
+        state = [layer.store.keys, counter_of(layer.store)] if layer.is_initialized else []
     else:
         state = leaves_of(vars(layer))
     return [(id(part), version_of(part)) if isinstance(part, Tensor) else id(part) for part in state]

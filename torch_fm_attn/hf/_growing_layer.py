@@ -9,7 +9,7 @@ from transformers.cache_utils import DynamicLayer
 
 from .._compat.pytorch import count_tensors_sharing, is_jit_traced
 from .._dispatch.arguments import autocast_dtype
-from .._extension.limits import MAX_HEAD_SIZE
+from .._extension.limits import DTYPES, MAX_HEAD_SIZE
 from .._kv_cache.cache import KVCache
 from .._kv_cache.rows import grown_capacity
 
@@ -56,18 +56,33 @@ class GrowingLayer(DynamicLayer):
     batch_repeat_interleave = _at_once(DynamicLayer.batch_repeat_interleave)
 
     def update(self, key_states: Tensor, value_states: Tensor, *ignored: Any, **options: Any) -> tuple[Tensor, Tensor]:
-        tokens, (batch, kv_heads, new_tokens, _) = self.get_seq_length(), key_states.shape
+        tokens = self.get_seq_length()
         if not self._can_store(key_states, value_states, tokens):
             self.store = None
             return self._concatenate(key_states, value_states)
         store = self._store_to_append_to(tokens) or self._new_store(key_states, value_states, tokens)
         store.append(key_states, value_states)
-        view, shape = store.view(), (batch, kv_heads, tokens + new_tokens)
+        self.adopt(store, tokens + key_states.shape[2])
+        return self.keys, self.values
+
+    def adopt(self, store: KVCache, tokens: int | None = None) -> None:
+        view = store.view()
+        shape = (*view.k.shape[:2], store.num_tokens if tokens is None else tokens)
         keys = view.k.as_strided((*shape, store.head_dim), view.k.stride())
         values = view.v.as_strided((*shape, store.value_dim), view.v.stride())
         new = {"keys": keys, "values": values, "store": store, "dtype": keys.dtype, "device": keys.device}
         self.__dict__.update(new, is_initialized=True)  # at once
-        return keys, values
+
+    @torch.no_grad()
+    def current_store(self) -> KVCache | None:
+        """A new one that holds `keys` and `values`."""
+        if not (tokens := self.get_seq_length()):
+            return None
+        if self.keys.dtype not in DTYPES or self.values.dtype != self.keys.dtype:
+            raise ValueError(
+                f"keys are {self.keys.dtype} and values {self.values.dtype}, but a saved cache has one dtype of 16 or 32 bits"
+            )
+        return self._new_store(self.keys[:, :, :0], self.values[:, :, :0], tokens)
 
     def reset(self) -> None:
         self.is_initialized, self.keys, self.values, self.store = False, None, None, None

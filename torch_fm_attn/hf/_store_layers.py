@@ -14,6 +14,7 @@ from .._dispatch.kv_view import KVView
 from .._extension.limits import MAX_HEAD_SIZE
 from .._kv_cache.cache import KVCache
 from .._kv_cache.rows import Quantize, dequantized
+from .._kv_cache.state import counter_of, dtype_of
 from ._quantized import Quantized
 
 _SIDES = ("keys", "values")
@@ -70,11 +71,14 @@ class StoreLayer(CacheLayerMixin):
         kind: dict[str, Any] = {"dtype": autocast_dtype(key_states) or key_states.dtype, "device": key_states.device}
         sizes = {"value_dim": value_states.shape[3], **self._first_sizes()}
         store = KVCache(batch, kv_heads, head_dim, quantize=self.quantize, **sizes, **kind)
-        with torch.inference_mode(False):
-            cut_gradients = torch.zeros((), requires_grad=True, **kind)
         if self.is_compileable:
             for buffer in store.buffers():
                 buffer.zero_()  # a mask hides the free slots, but does not keep them from being read
+        self.adopt(store)
+
+    def adopt(self, store: KVCache) -> None:
+        with torch.inference_mode(False):
+            cut_gradients = torch.zeros((), dtype=dtype_of(store), device=store.keys.device, requires_grad=True)
         new = {"store": store, "cut_gradients": cut_gradients, "copies": None, "has_seen_tokens": False}
         self.__dict__.update(new, is_initialized=True)  # at once
         self._mark_static()
@@ -167,7 +171,7 @@ class StoreLayer(CacheLayerMixin):
             self.store.overwrite(keys.detach(), values.detach())
             return
         # `cumulative_length` may have been written since, and the copies belong where they came from.
-        counter = self.store.view().kv_len
+        counter = counter_of(self.store)
         length = counter.clone()
         try:
             counter.fill_(self.copied_at)
@@ -182,8 +186,7 @@ class StoreLayer(CacheLayerMixin):
     def get_seq_length(self) -> int | Tensor:
         """With a capacity it stays on the device, so that one compiled graph serves every step."""
         if self.is_compileable and self.is_initialized:
-            length: Tensor = self.store.view().kv_len.to(self.device, copy=True)
-            return length
+            return counter_of(self.store).to(self.device, copy=True)
         return self._length()
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, Any]:
@@ -265,10 +268,15 @@ class StoreLayer(CacheLayerMixin):
         """A copy that shared the store would overwrite the original's tokens."""
         return copy.deepcopy(self)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """The original keeps its copies, since a caller may still hold and edit them."""
+    def current_store(self) -> KVCache | None:
+        """With any edits. The layer keeps its copies, since a caller may still hold and edit them."""
         if self.copies is not None:
             self._store_copies(*self.copies.values())
+        store: KVCache | None = self.store
+        return store
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.current_store()
         return self.__dict__ | {"copies": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -4,8 +4,18 @@
 namespace fm {
 namespace {
 
-Rotary checked_rotary(Argument rows, const at::Tensor& cosines, const at::Tensor& sines, bool is_interleaved,
-                      int step) {
+LengthRange range_of(const Rotary& rotary, int64_t tokens) {
+  return {rotary.cosines.size(0) - 1 - (tokens - 1) * rotary.step, "so that rotary_cos has every token's position"};
+}
+
+}  // namespace
+
+Rotary checked_rotary(Argument rows, const OptionalTensor& rotary_cos, const OptionalTensor& rotary_sin,
+                      bool is_interleaved, int step) {
+  TORCH_CHECK_VALUE(rotary_cos.has_value() == rotary_sin.has_value(),
+                    "only one of rotary_cos and rotary_sin is given, but they go together");
+  if (!rotary_cos) return {};
+  const at::Tensor &cosines = *rotary_cos, &sines = *rotary_sin;
   check_rank({"rotary_cos", cosines}, 2, "[positions, pairs]");
   check_shape({"rotary_sin", sines}, cosines.sizes());
   check_alike({{"rotary_cos", cosines}, {"rotary_sin", sines}});
@@ -19,12 +29,6 @@ Rotary checked_rotary(Argument rows, const at::Tensor& cosines, const at::Tensor
       rows.tensor.size(3) / 2, " pairs for ", rows.name, "'s head size");
   return {cosines, sines, is_interleaved, step};
 }
-
-LengthRange range_of(const Rotary& rotary, int64_t tokens) {
-  return {rotary.cosines.size(0) - 1 - (tokens - 1) * rotary.step, "so that rotary_cos has every token's position"};
-}
-
-}  // namespace
 
 AppendCall checked_append(Argument k_new, Argument v_new, StoredArgument k_cache, StoredArgument v_cache, bool ring,
                           const OptionalTensor& block_table) {
@@ -53,14 +57,19 @@ AppendCall checked_append(Argument k_new, Argument v_new, StoredArgument k_cache
   if (v_cache.exponents) check_writable(v_exponents, {keys, values});
   if (k_cache.exponents && v_cache.exponents) check_writable(k_exponents, {v_exponents});
 
-  // Rows that the same call would overwrite are skipped, so that no two threads write one slot.
-  const int64_t skipped = ring ? std::max<int64_t>(tokens - cache.slots, 0) : 0;
-  const auto kept = [&](const at::Tensor& rows) {
-    const at::Tensor latest = skipped ? rows.narrow(2, skipped, tokens - skipped) : rows;
-    return share_memory(latest, keys.tensor) || share_memory(latest, values.tensor) ? latest.clone() : latest;
+  const auto apart = [&](const at::Tensor& rows) {
+    return share_memory(rows, keys.tensor) || share_memory(rows, values.tensor) ? rows.clone() : rows;
   };
-  cache.len.offset = int(skipped);
-  return {kept(k_new.tensor), kept(v_new.tensor), std::move(cache)};
+  return {apart(k_new.tensor), apart(v_new.tensor), std::move(cache)};
+}
+
+at::Tensor rotated(const at::Tensor& rows, const Rotary& rotary, const Length& position, const at::Tensor& lags) {
+  const at::Tensor result = empty_rows(rows, rows.size(3));
+  execute(AppendCall{.k_new = rows,
+                     .cache = {.k = {result}, .slots = int(rows.size(2)), .len = position},
+                     .rotary = rotary,
+                     .lags = lags});
+  return result;
 }
 
 void cache_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Tensor& k_cache,
@@ -73,10 +82,8 @@ void cache_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Te
   const int64_t tokens = k_new.size(2);
   LengthRange range = ring ? LengthRange{kMaxRingPosition - tokens, "so that a ring can count the new tokens"}
                            : LengthRange{call.cache.slots - tokens, "so that the new tokens fit in k_cache"};
-  TORCH_CHECK_VALUE(rotary_cos.has_value() == rotary_sin.has_value(),
-                    "only one of rotary_cos and rotary_sin is given, but they go together");
+  call.rotary = checked_rotary({"k", k_new}, rotary_cos, rotary_sin, rotary_interleaved, 1);
   if (rotary_cos) {
-    call.rotary = checked_rotary({"k", k_new}, *rotary_cos, *rotary_sin, rotary_interleaved, 1);
     for (const Argument& cache : {Argument{"k_cache", k_cache}, Argument{"v_cache", v_cache}}) {
       check_writable(cache, {{"rotary_cos", *rotary_cos}, {"rotary_sin", *rotary_sin}});
     }
@@ -84,7 +91,7 @@ void cache_append(const at::Tensor& k_new, const at::Tensor& v_new, const at::Te
   }
   const Length start = checked_length("position", position, position_tensor, {"k", k_new}, k_new.size(0), range,
                                       check_position || block_table || rotary_cos);
-  call.cache.len = {call.cache.len.offset + start.offset, start.per_row};
+  call.cache.len = start;
   check_pages(call.cache, start, {start.offset + int(tokens), start.per_row});
   if (length) {
     check_same_device({"length", *length}, {"k", k_new});
@@ -105,9 +112,7 @@ at::Tensor rotate(const at::Tensor& rows, const at::Tensor& rotary_cos, const at
   const Rotary rotary = checked_rotary({"q", rows}, rotary_cos, rotary_sin, rotary_interleaved, advances);
   const Length start =
       checked_length("position", position, position_tensor, {"q", rows}, rows.size(0), range_of(rotary, rows.size(2)));
-  const at::Tensor rotated = empty_rows(rows, rows.size(3));
-  execute(AppendCall{rows, {}, {.k = {rotated}, .v = {}, .slots = int(rows.size(2)), .len = start}, rotary});
-  return rotated;
+  return rotated(rows, rotary, start);
 }
 
 TORCH_LIBRARY_FRAGMENT(fm_attn, library) {

@@ -1,11 +1,12 @@
 // A KVCache's ops. `cache_step` appends k and v, and attends q causally if it is given. `cache_attend` only attends,
 // and is an op of its own since tracing would take the other to write the cache.
 //
-// The length on the device is the truth. `known_length` is the host's copy, absent in a graph, and only sizes the work.
+// The lengths on the device are the truth. `known_length` is the host's bound on the longest row's after the call. It
+// is absent in a graph, and sizes the work. `cache_step` takes the longest row's length, and each row's lag behind it.
+// `cache_attend` takes one length for all rows, or one for each.
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/where.h>
 
 #include "host/ops/ops.h"
 
@@ -25,18 +26,35 @@ struct Step {
   StoredArgument stored_v() const { return {{"the value cache", values}, v_exponents}; }
 };
 
-void check_counter(const Step& step, Argument counter) {
+void check_counter(const Step& step, Argument counter, bool is_per_row) {
   check_same_device(counter, step.stored_k().data);
   check_dtype(counter, at::kInt, "int32");
-  check_shape(counter, {});
+  check_shape(counter, step.keys.sizes().slice(0, is_per_row));
+  TORCH_CHECK_VALUE(counter.tensor.is_contiguous(), counter.name, " has strides ", counter.tensor.strides(),
+                    ", but it must be contiguous");
 }
 
 void check_state(const Step& step) {
   check_rank(step.stored_k().data, 4, "[B, Hkv, S, D]");
   check_rank(step.stored_v().data, 4, "[B, Hkv, S, Dv]");
-  check_counter(step, {"length", step.length});
   check_length("known_length", step.known_length.value_or(0), {kMaxRingPosition, "as the length is an int32"});
   check_length("sliding_window", step.sliding_window, {step.keys.size(2), "the ring's capacity"});
+}
+
+// Their values are left to the caller where it knows them, and otherwise to the kernels.
+at::Tensor checked_counts(const Options& options, Argument rows) {
+  if (!options.counts) return {};
+  check_shape({"counts", *options.counts}, {rows.tensor.size(0)});
+  return checked_lengths({"counts", *options.counts}, rows, rows.tensor.size(0), std::nullopt);
+}
+
+Rotary checked_tables(const Step& step, const Options& options, Argument rows) {
+  const Rotary rotary = checked_rotary(rows, options.rotary_cos, options.rotary_sin, options.rotary_interleaved, 1);
+  TORCH_CHECK_VALUE(options.rotary_cos || !options.rotary_interleaved,
+                    "rotary_interleaved is given, but rotary_cos and rotary_sin are not");
+  TORCH_CHECK_VALUE(!options.rotary_cos || step.known_length.value_or(0) <= rotary.cosines.size(0), "rotary_cos has ",
+                    rotary.cosines.size(0), " positions, but it must cover the ", *step.known_length, " tokens so far");
+  return rotary;
 }
 
 // A mask need only cover the tokens so far, and the slots past it then count as absent.
@@ -48,8 +66,8 @@ void fit_mask(at::Tensor& mask, KVView& kv) {
   if (mask.size(-1) > kv.slots) mask = mask.narrow(-1, 0, kv.slots);
 }
 
-// `end` holds the length once the `new_tokens` have been appended.
-AttentionCall checked_attention(const Step& step, Options options, const at::Tensor& end, int64_t new_tokens) {
+// `end` holds the lengths once any new tokens have been appended.
+AttentionCall checked_attention(const Step& step, Options options, const at::Tensor& end) {
   const Argument q{"q", step.q.value()}, keys = step.stored_k().data;
   check_rank(q, 4, "[B, H, T, D]");
   KVView kv = checked_kv(q, step.stored_k(), step.stored_v(), step.sliding_window);
@@ -57,7 +75,7 @@ AttentionCall checked_attention(const Step& step, Options options, const at::Ten
   check_same_head_size(q, keys);
   check_attention_inputs(q, keys, step.stored_v().data);
   kv.len.per_row = end;
-  if (step.known_length) kv.expected_len = *step.known_length + new_tokens;
+  kv.expected_len = step.known_length;
   kv.start = checked_kv_start(options, q.tensor);
   if (kv.start.per_row.defined() && kv.start.per_row.is_alias_of(step.length)) {
     kv.start.per_row = kv.start.per_row.clone();  // the step is about to write it
@@ -73,44 +91,63 @@ AttentionCall checked_attention(const Step& step, Options options, const at::Ten
   return checked_call(q.tensor, std::move(kv), q.tensor.size(0), options);
 }
 
-// A dense copy of the ring's window, oldest first, followed by the new tokens.
-KVView window_with_new_tokens(const Step& step, const KVView& ring, const at::Tensor& k, const at::Tensor& v) {
-  const int64_t whole = step.sliding_window - 1, past = std::min(whole, step.known_length.value_or(whole));
-  const int64_t slots = past + k.size(2);
+// A dense copy of each row's window in the ring, oldest first, followed by the new tokens.
+KVView window_with_new_tokens(const Step& step, const KVView& ring, AppendCall append) {
+  const int64_t past = step.sliding_window - 1, slots = past + append.k_new.size(2);
   check_length("the window with the new tokens", slots, {kMaxTokens, "the limit on keys"});
-  const at::Tensor length = step.length.to(at::kLong), first = length.sub(past);
-  const at::Tensor places = at::arange(slots, first.options()).add_(first).remainder_(ring.slots);
-  const auto gather = [&](const Stored& from) {
-    return Stored{from.data.index_select(2, places),
-                  from.exponents.defined() ? from.exponents.index_select(2, places) : at::Tensor()};
+  const at::Tensor lengths = step.length.to(at::kLong).sub(append.lags), first = lengths.sub(past);
+  const at::Tensor batch_rows = at::arange(lengths.size(0), first.options()).unsqueeze(1);
+  const at::Tensor places = at::arange(slots, first.options()).add(first.unsqueeze(1)).remainder_(ring.slots);
+  const auto gather = [&](const at::Tensor& from) {
+    return from.defined() ? from.transpose(1, 2).index({batch_rows, places}).contiguous().transpose(1, 2) : from;
   };
-  KVView copy{.k = gather(ring.k), .v = gather(ring.v), .slots = int(slots), .len = {int(past), {}}};
-  execute(AppendCall{k, v, copy});
+  KVView copy{.k = {gather(ring.k.data), gather(ring.k.exponents)},
+              .v = {gather(ring.v.data), gather(ring.v.exponents)},
+              .slots = int(slots),
+              .len = {0, at::empty_like(lengths).fill_(past).masked_fill_(lengths.lt(0), -1)}};
+  // The copy's slots are not the positions that RoPE needs.
+  const at::Tensor k =
+      append.rotary.cosines.defined() ? rotated(append.k_new, append.rotary, {0, lengths}) : append.k_new;
+  const at::Tensor end = at::empty_like(append.end);
+  execute(AppendCall{.k_new = k, .v_new = append.v_new, .cache = copy, .counts = append.counts, .end = end});
 
-  // A length above the host's copy would need more of the ring than was gathered. Like a negative one, it gives NaN.
-  const at::Tensor is_valid = length.ge(0).logical_and_(length.clamp_max(whole).le(past));
-  copy.len = {0, at::where(is_valid, slots, int64_t(-1))};
+  copy.len = {0, end};
   const at::Tensor start =
       ring.start.per_row.defined() ? ring.start.per_row.to(at::kLong) : at::empty_like(first).fill_(ring.start.offset);
-  copy.start = {0, start.clamp_max(kMaxRingPosition).sub_(first).clamp_min_(0).where(start.ge(0), start)};
+  copy.start = {0, start.clamp_max(kMaxRingPosition).sub(first).clamp_min_(0).where(start.ge(0), start)};
   return copy;
 }
 
 Results cache_step(Arguments& arguments) {
   const Step step{arguments};
-  const auto k = arguments.take<at::Tensor>(), v = arguments.take<at::Tensor>();
-  const auto next_length = arguments.take<at::Tensor>();  // takes the new length from the append to the attention
+  const auto k = arguments.take<at::Tensor>(), v = arguments.take<at::Tensor>(), lags = arguments.take<at::Tensor>();
+  const auto next_length = arguments.take<at::Tensor>();  // takes the new lengths from the append to the attention
   const auto lse = arguments.take<OptionalTensor>();      // to be written, if given
   Options options = read_options(arguments, kCacheStep);
   check_state(step);
-  check_counter(step, {"next_length", next_length});
-  check_writable({"length", step.length}, {{"next_length", next_length}});
+  check_counter(step, {"length", step.length}, false);
+  check_counter(step, {"lags", lags}, true);
+  check_counter(step, {"next_length", next_length}, true);
+  check_writable({"next_length", next_length}, {{"length", step.length}, {"lags", lags}});
   AppendCall append = checked_append({"k", k}, {"v", v}, step.stored_k(), step.stored_v(), step.sliding_window);
-  append.cache.len.per_row = step.length;
+  append.cache.len.per_row = append.committed_length = step.length;
+  append.rotary = checked_tables(step, options, {"k", k});
+  append.counts = checked_counts(options, {"k", k});
+  append.lags = lags;
   append.end = next_length;
   const int64_t tokens = k.size(2), slots = append.cache.slots;
   std::optional<AttentionCall> attend;
-  if (step.q) attend = checked_attention(step, std::move(options), next_length, tokens);
+  if (step.q) attend = checked_attention(step, std::move(options), next_length);
+  const int64_t queries = attend ? step.q->size(2) : 0;
+  if (attend && (append.counts.defined() || append.rotary.cosines.defined())) {
+    TORCH_CHECK_VALUE(append.counts.defined() ? queries == tokens : queries <= tokens, "q has ", queries,
+                      " tokens and k has ", tokens, ", but ",
+                      append.counts.defined() ? "with counts they must have the same number"
+                                              : "with rotary_cos q must not have more");
+    attend->counts = append.counts;
+    if (append.rotary.cosines.defined())
+      attend->q = rotated(attend->q, append.rotary, {int(tokens - queries), step.length}, lags);
+  }
   AttentionResults results{attend ? empty_rows(*step.q, columns_of(step.values))
                                   : at::empty({0}, k.options().dtype(at::kFloat))};
   if (attend && lse) {
@@ -120,19 +157,18 @@ Results cache_step(Arguments& arguments) {
     results = {results.out, *lse, at::empty_like(*lse)};
   }
   mark_written(append);
-  mark_written({&step.length, &results.row_max});
+  mark_written({&lags, &results.row_max});
 
   // Writing a long chunk into a ring may overwrite keys that its first queries see.
-  const int64_t queries = attend ? step.q->size(2) : 0;
   if (step.sliding_window && queries <= tokens && queries > slots - step.sliding_window + 1) {
     if (attend->kv.expected_len.value_or(INT64_MAX) <= slots) {
       attend->kv.storage = Storage::dense;  // it has not wrapped; if the device knows better, the result is NaN
     } else {
-      attend->kv = window_with_new_tokens(step, attend->kv, k, v);
+      attend->kv = window_with_new_tokens(step, attend->kv, append);
       execute(*std::exchange(attend, std::nullopt), results);
     }
   }
-  execute(StepCall{std::move(append), std::move(attend), step.length}, results);
+  execute(StepCall{std::move(append), std::move(attend)}, results);
   if (results.row_max.defined()) results.row_max.add_(results.row_log_sum);
   return {std::move(results.out)};
 }
@@ -140,7 +176,15 @@ Results cache_step(Arguments& arguments) {
 Results cache_attend(Arguments& arguments) {
   const Step step{arguments};
   check_state(step);
-  return attend_with_statistics(checked_attention(step, read_options(arguments, kCacheStep), step.length, 0));
+  check_counter(step, {"length", step.length}, step.length.dim() > 0);
+  const Options options = read_options(arguments, kCacheStep);
+  AttentionCall call = checked_attention(step, options, step.length);
+  call.counts = checked_counts(options, {"q", call.q});
+  if (const Rotary rotary = checked_tables(step, options, {"q", call.q}); rotary.cosines.defined()) {
+    call.q = rotated(call.q, rotary,
+                     {0, call.counts.defined() ? step.length.sub(call.counts) : step.length.sub(call.q.size(2))});
+  }
+  return attend_with_statistics(std::move(call));
 }
 
 }  // namespace
@@ -148,8 +192,8 @@ Results cache_attend(Arguments& arguments) {
 TORCH_LIBRARY_FRAGMENT(fm_attn, library) {
   const std::string step =
       "(Tensor? q, Tensor(a!) keys, Tensor(b!) values, Tensor(c!)? k_exponents, Tensor(d!)? v_exponents, "
-      "Tensor(e!) length, SymInt? known_length, int sliding_window, Tensor k, Tensor v, Tensor(f!) next_length, "
-      "Tensor(g!)? lse";
+      "Tensor(e!) length, SymInt? known_length, int sliding_window, Tensor k, Tensor v, Tensor(f!) lags, "
+      "Tensor(g!) next_length, Tensor(h!)? lse";
   define_for_inference<cache_step>(library, "cache_step", step + options_schema(kCacheStep) + ") -> Tensor");
   const std::string attend =
       "(Tensor q, Tensor keys, Tensor values, Tensor? k_exponents, Tensor? v_exponents, Tensor length, "

@@ -19,9 +19,16 @@ Results attend_with_statistics(AttentionCall call);
 // implementations call it too, so it takes symbolic sizes.
 at::Tensor empty_rows(const at::Tensor& like, c10::SymInt columns);
 
-// Checks 4-D new rows against a cache, and gives the call for position 0. In a ring the latest rows win.
+// Checks 4-D new rows against a cache, and gives the call for position 0.
 AppendCall checked_append(Argument k_new, Argument v_new, StoredArgument k_cache, StoredArgument v_cache, bool ring,
                           const OptionalTensor& block_table = {});
+
+// Without tables it rotates nothing.
+Rotary checked_rotary(Argument rows, const OptionalTensor& rotary_cos, const OptionalTensor& rotary_sin,
+                      bool is_interleaved, int step);
+
+// A copy of queries, turned as an append at that position would turn keys.
+at::Tensor rotated(const at::Tensor& rows, const Rotary& rotary, const Length& position, const at::Tensor& lags = {});
 
 // [n, H, D] as [1, H, n, D].
 inline at::Tensor batched_tokens(const at::Tensor& tokens) { return tokens.transpose(0, 1).unsqueeze(0); }
@@ -36,7 +43,8 @@ inline void mark_written(std::initializer_list<const at::Tensor*> tensors) {
 
 inline void mark_written(const AppendCall& call) {
   const KVView& cache = call.cache;
-  mark_written({&cache.k.data, &cache.v.data, &cache.k.exponents, &cache.v.exponents, &call.end});
+  mark_written(
+      {&cache.k.data, &cache.v.data, &cache.k.exponents, &cache.v.exponents, &call.end, &call.committed_length});
 }
 
 }  // namespace fm

@@ -33,7 +33,11 @@ enum OptionUsers { kAttention = 1, kVarlen = 2, kCacheStep = 4, kEveryOp = 7 };
   OPTION(OptionalTensor,         block_table,     "Tensor?", "None",  kAttention | kVarlen)      \
   OPTION(OptionalTensor,         k_exponents,     "Tensor?", "None",  kAttention)                \
   OPTION(OptionalTensor,         v_exponents,     "Tensor?", "None",  kAttention)                \
-  OPTION(int64_t,                num_splits,      "int",     "0",     kAttention)
+  OPTION(int64_t,                num_splits,      "int",     "0",     kAttention)                \
+  OPTION(OptionalTensor,         counts,          "Tensor?", "None",  kCacheStep)                \
+  OPTION(OptionalTensor,         rotary_cos,      "Tensor?", "None",  kCacheStep)                \
+  OPTION(OptionalTensor,         rotary_sin,      "Tensor?", "None",  kCacheStep)                \
+  OPTION(bool,                   rotary_interleaved, "bool", "False", kCacheStep)
 // clang-format on
 
 // As the caller gave them. One that the op does not take is zero or absent.

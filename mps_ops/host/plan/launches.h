@@ -28,8 +28,9 @@ inline Span visible_to_first_token(const AttentionParams& params) {
       params.kv_len.words ? Span{0, params.key_limit} : Span{params.kv_len.offset, params.kv_len.offset};
   // One row of the mask may serve all tokens, and then it is read as far as the last one sees.
   const int last_token = params.mask.token ? 0 : params.tokens - 1;
-  return Span{lengths.begin - params.window.left, lengths.end + last_token + params.window.right + 1}.counted_from(
-      params.tokens + params.later_tokens);
+  const int padding = params.counts.words ? params.tokens : 0;  // which puts the real queries later
+  return Span{lengths.begin - params.window.left, lengths.end + padding + last_token + params.window.right + 1}
+      .counted_from(params.tokens + params.later_tokens);
 }
 
 // How to cut a grid of long work into command buffers, if at all. Work of an eighth of the limit already ends its
@@ -47,7 +48,7 @@ inline Bindings bindings_of(Kernel kernel) {
   using enum Operand;
   Bindings bindings;
   for (int input = int(q); input <= int(v_exponents); ++input) bindings.push_back(Operand(input));
-  bindings.append(is_forward(kernel) ? Bindings{out, row_max, denominator, committed_length}
+  bindings.append(is_forward(kernel) ? Bindings{out, row_max, denominator, committed_length, lags}
                                      : Bindings{grad_out, records});
   if (kernel == Kernel::backward_rows) bindings.append({out, row_max, denominator, grad_lse, row_delta});
   if (kernel == Kernel::backward_dq) bindings.append({grad_q, grad_logits});

@@ -15,10 +15,10 @@ namespace fm {
 // clang-format off
 enum class Operand {
   // What decode, prefill and the backward kernels take first, in the order of FM_INPUT_ARGUMENTS
-  q, k, v, kv_len, kv_start, query_starts, key_starts, mask, labels, sinks, slopes, seed, block_table, k_exponents,
-  v_exponents,
+  q, k, v, kv_len, kv_start, counts, query_starts, key_starts, mask, labels, sinks, slopes, seed, block_table,
+  k_exponents, v_exponents,
   // The forward
-  out, row_max, denominator, committed_length, split_out, split_max, split_sum,
+  out, row_max, denominator, committed_length, lags, split_out, split_max, split_sum,
   // The backward
   grad_out, records, grad_lse, row_delta, grad_q, grad_logits, grad_k, grad_v,
   // kv_append

@@ -200,16 +200,17 @@ Plan plan_reduce(const ReduceProblem& problem, Variants on_trial) {
 Plan plan_append(const AppendProblem& problem) {
   using enum Operand;
   const Library library = append_library(problem);
-  return {{Launch{{library, {.page_size = problem.page_size}},
-                  {ceil_div(problem.params.tokens, library.threads / kSimdWidth), problem.kv_heads, problem.batch},
-                  problem.params,
-                  {k_new, v_new, position, k, v, k_exponents, v_exponents, block_table, cosines, sines, end}}}};
+  return {{Launch{
+      {library, {.page_size = problem.page_size}},
+      {ceil_div(std::max(problem.params.tokens, 1), library.threads / kSimdWidth), problem.kv_heads, problem.batch},
+      problem.params,
+      {k_new, v_new, position, lags, counts, k, v, k_exponents, v_exponents, block_table, cosines, sines, end}}}};
 }
 
 Plan with_commit(Plan appending) {
   Launch commit = appending.launches.front();
+  commit.params = AppendParams{.committed_rows = int(commit.grid.z)};
   commit.grid = {1, 1, 1};
-  commit.params = AppendParams{.position = {.stride = 0, .offset = 0, .words = 1}, .tokens = 0, .writes_end = true};
   for (Binding& binding : commit.bindings) {
     if (binding.operand == Operand::end) binding = Operand::committed_length;
     if (binding.operand == Operand::position) binding = Operand::end;

@@ -136,7 +136,8 @@ inline AttentionProblem problem_of(const AttentionCall& call, const AttentionRes
                         .is_packed = call.packed.has_value(),
                         .has_dropout = call.dropout.seed.defined(),
                         .page_size = page_size_of(kv),
-                        .commits_length = call.committed_length.defined()},
+                        .commits_length = call.committed_length.defined(),
+                        .has_counts = call.counts.defined()},
           .formats = kv.formats(),
           .values_in_keys = has_values_in_keys(kv),
           .wanted_splits = call.wanted_splits,
@@ -152,10 +153,12 @@ inline AttentionProblem problem_of(const AttentionCall& call, const AttentionRes
                      .slopes = strides_of(scoring.slopes, 0),
                      .kv_len = source_of(kv.len),
                      .kv_start = source_of(kv.start),
+                     .counts = source_of(Length{0, call.counts}),
                      .packing = packing_of(call.packed),
                      .paging = paging_of(kv),
                      .window = call.window,
                      .dropout = call.dropout.params,
+                     .batch = int(call.q.size(0)),
                      .heads = int(call.q.size(1)),
                      .tokens = int(call.q.size(2)),
                      .later_tokens = call.later_tokens,
@@ -223,13 +226,15 @@ inline AppendProblem problem_of(const AppendCall& call) {
                      .cosines = strides_of(call.rotary.cosines, 2),
                      .sines = strides_of(call.rotary.sines, 2),
                      .position = source_of(kv.len),
+                     .counts = source_of(call.real_tokens()),
                      .paging = paging_of(kv),
                      .rotary = rotary_of(call.rotary),
                      .tokens = int(call.k_new.size(2)),
                      .capacity = kv.slots,
                      .key_columns = columns(call.k_new),
                      .value_columns = columns(call.v_new),
-                     .writes_end = call.end.defined()}};
+                     .has_lags = call.lags.defined(),
+                     .ends = call.end.defined() ? int(call.end.numel()) : 0}};
 }
 
 }  // namespace fm

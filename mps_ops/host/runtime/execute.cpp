@@ -26,7 +26,10 @@ void add_operands(Operands& operands, const AppendCall& call) {
   operands.set(Operand::position, call.cache.len.per_row);
   operands.set(Operand::cosines, call.rotary.cosines);
   operands.set(Operand::sines, call.rotary.sines);
+  operands.set(Operand::counts, call.counts);
+  operands.set(Operand::lags, call.lags);
   operands.set(Operand::end, call.end);
+  operands.set(Operand::committed_length, call.committed_length);
 }
 
 Operands operands_of(const AttentionCall& call, const AttentionResults& results) {
@@ -42,7 +45,9 @@ Operands operands_of(const AttentionCall& call, const AttentionResults& results)
   operands.set(Operand::sinks, call.scoring.sinks);
   operands.set(Operand::slopes, call.scoring.slopes);
   operands.set(Operand::seed, call.dropout.seed);
+  operands.set(Operand::counts, call.counts);
   operands.set(Operand::committed_length, call.committed_length);
+  operands.set(Operand::lags, call.committed_lags);
   if (call.packed) {
     operands.set(Operand::query_starts, call.packed->query_starts.per_row);
     operands.set(Operand::key_starts, call.packed->key_starts.per_row);
@@ -202,17 +207,17 @@ void execute(const ReduceCall& call, Variants on_trial) {
 
 void execute(const AppendCall& call, Variants on_trial) {
   const at::Device device = call.k_new.device();
-  if (device.is_cpu()) return cpu::append(call);
-  if (call.k_new.numel() == 0) {
-    if (!call.end.defined()) return;
-    const Length& position = call.cache.len;
-    call.end.fill_(position.offset + call.k_new.size(2));
-    if (position.per_row.defined()) call.end.add_(position.per_row);
+  if (call.k_new.size(0) * call.k_new.size(1) == 0) {  // it has no row to write, but the tokens still count
+    if (call.committed_length.defined()) call.committed_length.add_(call.k_new.size(2));
+    if (call.end.defined()) call.end.fill_(call.cache.len.offset + call.k_new.size(2));
     return;
   }
+  if (device.is_cpu()) return cpu::append(call);
+  if (call.k_new.numel() == 0 && !call.end.defined()) return;
   Operands operands;
   add_operands(operands, call);
-  check_and_run(plan_append(problem_of(call)), operands, device, on_trial);
+  const Plan plan = plan_append(problem_of(call));
+  check_and_run(call.committed_length.defined() ? with_commit(plan) : plan, operands, device, on_trial);
 }
 
 // A step happens whole or not at all. A GPU gets it as one plan, so whatever can fail does so before the first launch.
@@ -220,23 +225,20 @@ void execute(const AppendCall& call, Variants on_trial) {
 void execute(StepCall call, const AttentionResults& results) {
   const AppendCall& append = call.append;
   std::optional<AttentionCall>& attend = call.attend;
-  const at::Device device = call.length.device();
+  const at::Device device = append.k_new.device();
   if (attend && !is_readable_in_place(attend->q)) attend->q = readable_copy(attend->q);
-  const bool can_attend = attend && results.out.numel() > 0 && is_readable_in_place(attend->kv.k.data) &&
-                          is_readable_in_place(attend->kv.v.data);
-  if (device.is_cpu() || append.k_new.numel() == 0 || (attend && !can_attend)) {
+  const bool is_one_plan = attend && !device.is_cpu() && results.out.numel() > 0 &&
+                           is_readable_in_place(attend->kv.k.data) && is_readable_in_place(attend->kv.v.data);
+  if (!is_one_plan) {
     execute(append);
-    call.length.copy_(append.end);
     if (attend) execute(std::move(*attend), results);
     return;
   }
-  if (attend) attend->committed_length = call.length;
-  Operands operands = attend ? operands_of(*attend, results) : Operands();
+  attend->committed_length = append.committed_length;
+  attend->committed_lags = append.lags;
+  Operands operands = operands_of(*attend, results);
   add_operands(operands, append);
-  operands.set(Operand::committed_length, call.length);
-  const Plan appending = plan_append(problem_of(append));
-  if (!attend) return check_and_run(with_commit(appending), operands, device);
-  Plan plan = plan_checked_attention(problem_of(*attend, results), device, appending);
+  Plan plan = plan_checked_attention(problem_of(*attend, results), device, plan_append(problem_of(append)));
   run(plan, operands, device);
 }
 

@@ -60,6 +60,8 @@ class Samples {
       call.kv.start.per_row = integers({first.begin, second.begin}, at::kLong);
     }
 
+    if (constants.has_counts) call.counts = integers({tokens - 1, is_causal_ ? 0 : 1});
+
     const auto stored_as = [&](int storage) { return storage == kFloats ? at::kFloat : dtype; };
     call.scoring = {score_params(constants), constants.score_transform};
     if (constants.mask_storage) {
@@ -89,9 +91,14 @@ class Samples {
     AppendCall call{.k_new = numbers({kSequences, kHeads, kTokens, kColumns}, dtype),
                     .v_new = numbers({kSequences, kHeads, kTokens, kColumns}, dtype),
                     .cache = cache(variant, dtype, kSequences, kHeads, kSlots, {Span{0, kAny}, Span{0, kAny}}),
-                    .end = integers({-1})[0]};
+                    .end = integers({-1, -1})};
     call.cache.len =
         is_causal_ ? Length{call.cache.is_ring() ? kSlots - 3 : 1} : Length{0, integers({kPageAlignment - 3, 1})};
+    if (!is_causal_) {
+      call.counts = integers({kTokens, 2});
+      call.lags = integers({0, 1});
+      call.committed_length = integers({-1})[0];
+    }
     if (!in_chunks) {
       const auto table = [&] { return numbers({2 * kSlots, kColumns / 2 - 4}, is_causal_ ? at::kFloat : dtype); };
       call.rotary = {table(), table(), is_causal_};

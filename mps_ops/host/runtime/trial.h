@@ -23,13 +23,17 @@ inline AttentionResults attend_sample(const AttentionCall& call, Variants varian
 inline TrialResults try_forward(const Variant& variant, Variants variants, Form form, at::Device device) {
   Samples samples(form, device);
   AttentionCall call = samples.attention(variant, variants);
-  // The CPU back end commits no length, so there it starts as the kernel should leave it.
-  if (variant.constants.commits_length)
-    call.committed_length = call.kv.len.per_row[0].cpu().mul(device.is_cpu()).to(device);
+  if (variant.constants.commits_length) {
+    // The CPU back end's attention commits nothing, so there these start as the kernel should leave them.
+    const at::Tensor lengths = call.kv.len.per_row.cpu();
+    call.committed_length = lengths.max().mul(device.is_cpu()).to(device);
+    call.committed_lags = lengths.max().sub(lengths).mul(device.is_cpu()).to(device);
+  }
   const AttentionResults results = attend_sample(call, variants, samples);
   return {{"the output", results.out},
           {"the lse", variant.library.skips_sums ? at::Tensor() : results.row_max.cpu().add(results.row_log_sum.cpu())},
-          {"the new length", call.committed_length}};
+          {"the new length", call.committed_length},
+          {"the new lags", call.committed_lags}};
 }
 
 // The forward's results come from the CPU, so that only the backward kernels are on trial.
@@ -77,7 +81,9 @@ inline TrialResults try_append(const Variant& variant, Variants variants, Form f
           {"the values", kv.v.data},
           {"the keys' exponents", kv.k.exponents},
           {"the values' exponents", kv.v.exponents},
-          {"the new length", call.end},
+          {"the new lengths", call.end},
+          {"the longest length", call.committed_length},
+          {"the new lags", call.lags},
           {"the rotated queries", rotated}};
 }
 

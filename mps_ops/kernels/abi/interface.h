@@ -20,12 +20,13 @@
   CONSTANT(has_dropout, 270)                                             \
   CONSTANT(stores_grad_logits, 271)                                      \
   CONSTANT(page_size, 272) /* 0 without a block table, or kOnePage */    \
-  CONSTANT(commits_length, 273)
+  CONSTANT(commits_length, 273)                                          \
+  CONSTANT(has_counts, 274)
 
 namespace fm {
 
 // That a kernel takes beside its parameter struct.
-FM_CONST int kMaxBuffers = 22;
+FM_CONST int kMaxBuffers = 23;
 
 // What turns a product q.k into a score. Where the logit is just a positive multiple of the product, the softmax
 // applies that factor for free, and the product itself serves.
@@ -125,10 +126,13 @@ struct AttentionParams {
   Strides slopes;  // by batch row and head
   LengthSource kv_len;
   LengthSource kv_start;
+  LengthSource counts;  // of the queries that are real
   Packing packing;
   Paging paging;
   Window window;
   DropoutParams dropout;
+  int batch;
+  int unused;
   int heads;
   int tokens;
   int later_tokens;  // queries that follow q's own, in a part of a larger call
@@ -191,13 +195,16 @@ struct AppendParams {
   Strides cosines;  // by token and column
   Strides sines;
   LengthSource position;
+  LengthSource counts;  // of the tokens that are real
   Paging paging;
   RotaryParams rotary;
   int tokens;
   int capacity;
   int key_columns;
   int value_columns;
-  int writes_end;  // the position that follows the new tokens
+  int has_lags;        // which are taken off `position`
+  int ends;            // how many batch rows write the position that follows their new tokens
+  int committed_rows;  // if not 0, the launch only commits that many lengths
 };
 
 struct ProbeParams {
@@ -208,10 +215,10 @@ struct ProbeParams {
 static_assert(sizeof(Strides) == 4 * 8, "Strides is padded");
 static_assert(sizeof(LengthSource) == 8 + 2 * 4, "LengthSource is padded");
 static_assert(sizeof(Packing) == 2 * 16 + 4 * 4, "Packing is padded");
-static_assert(sizeof(AttentionParams) == 16 + 12 * 32 + 3 * 16 + 48 + 22 * 4, "AttentionParams is padded");
+static_assert(sizeof(AttentionParams) == 16 + 12 * 32 + 4 * 16 + 48 + 24 * 4, "AttentionParams is padded");
 static_assert(sizeof(LabelParams) == 16 + 2 * 32 + 8 * 4, "LabelParams is padded");
 static_assert(sizeof(ReduceParams) == 16 + 32 + 6 * 4, "ReduceParams is padded");
-static_assert(sizeof(AppendParams) == 16 + 8 * 32 + 2 * 16 + 10 * 4, "AppendParams is padded");
+static_assert(sizeof(AppendParams) == 16 + 8 * 32 + 3 * 16 + 12 * 4, "AppendParams is padded");
 
 // Tiles are made of square blocks of this size.
 FM_CONST int kBlock = 8;

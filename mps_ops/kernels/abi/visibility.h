@@ -41,18 +41,27 @@ struct Visibility {
   Span stored;         // keys outside may hold anything, NaN included, and must not be read
   int first_position;  // of query token 0; negative when there are more queries than keys
   Window window;
-  int rotation;  // the slot of key 0, in a ring
-  bool valid;    // false for lengths out of range: then nothing is visible, and the results must be NaN
+  int rotation;    // the slot of key 0, in a ring
+  bool valid;      // false for lengths out of range: then nothing is visible, and the results must be NaN
+  bool is_padded;  // only the first `real_tokens` queries are tokens of the sequence, and the others see nothing
+  int real_tokens;
 
   FM_FUNC int position_of(int token) const { return first_position + token; }
 
   FM_FUNC Span keys_of(int token) const {
+    if (is_padded && token >= real_tokens) return Span{0, 0};
     return overlap(stored, Span{position_of(token) - window.left, position_of(token) + window.right + 1});
   }
 
   // Both edges move forward with the token, so the outer tokens of a range decide for all of it.
-  FM_FUNC Span keys_of_any(Span tokens) const { return Span{keys_of(tokens.begin).begin, keys_of(tokens.end - 1).end}; }
-  FM_FUNC Span keys_of_all(Span tokens) const { return Span{keys_of(tokens.end - 1).begin, keys_of(tokens.begin).end}; }
+  FM_FUNC Span keys_of_any(Span tokens) const {
+    const int last = is_padded ? max_of(min_of(tokens.end, real_tokens) - 1, tokens.begin) : tokens.end - 1;
+    return Span{keys_of(tokens.begin).begin, keys_of(last).end};
+  }
+  FM_FUNC Span keys_of_all(Span tokens) const {
+    if (is_padded && tokens.end > real_tokens) return Span{0, 0};
+    return Span{keys_of(tokens.end - 1).begin, keys_of(tokens.begin).end};
+  }
 
   // The first of `width` slots that hold every key which the tokens see, given that they see no more than that many.
   FM_FUNC int first_of_band(int width, int slots) const {
@@ -75,7 +84,7 @@ struct Visibility {
 FM_FUNC Visibility make_visibility(int64_t kv_start, int64_t kv_len, int key_limit, int tokens, Window window) {
   const bool valid = kv_start >= 0 && kv_len >= 0 && kv_len <= key_limit;
   const Span stored = valid ? Span{int(min_of(kv_start, kv_len)), int(kv_len)} : Span{0, 0};
-  return Visibility{stored, stored.end - tokens, window, 0, valid};
+  return Visibility{stored, stored.end - tokens, window, 0, valid, false, tokens};
 }
 
 // In a ring, position p lies in slot p % slots. Keys count from the oldest one held, which keeps their numbers small.
@@ -87,10 +96,27 @@ FM_FUNC Visibility make_ring_visibility(int64_t kv_start, int64_t kv_len, int sl
   return visibility;
 }
 
-// An invalid position stays invalid, however many tokens follow it.
-FM_FUNC int position_after(int64_t position, int tokens) {
-  return 0 <= position && position <= kMaxRingPosition - tokens ? int(position) + tokens : -1;
+// How many of `tokens` are real, or -1 for a count out of range.
+FM_FUNC int checked_count(int64_t count, int tokens) { return 0 <= count && count <= tokens ? int(count) : -1; }
+
+// `count` is as `checked_count` gives it.
+FM_FUNC Visibility with_padding(Visibility whole, int count) {
+  const Span stored = count < 0 ? Span{0, 0} : whole.stored;
+  return Visibility{stored, stored.end - count, whole.window, whole.rotation, whole.valid && count >= 0, true, count};
 }
+
+// An invalid position stays invalid, however many tokens follow it. An invalid count makes it so.
+FM_FUNC int position_after(int64_t position, int count) {
+  return count >= 0 && 0 <= position && position <= kMaxRingPosition - count ? int(position) + count : -1;
+}
+
+// A cache keeps its longest row's length, and how far each row lags behind it. An invalid length is -1.
+FM_FUNC int lag_of(int length, int longest) {
+  return int(min_of(int64_t(longest) - length, int64_t(kMaxRingPosition)));
+}
+
+// In a ring the latest tokens win, so that no two threads write one slot.
+FM_FUNC Span tokens_kept(int count, int slots, bool wraps) { return Span{wraps ? max_of(count - slots, 0) : 0, count}; }
 
 // `index` is below twice the slots.
 FM_FUNC int wrap_once(int index, int slots) { return index < slots ? index : index - slots; }

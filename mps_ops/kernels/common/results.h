@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/work.h"
+#include "kernels/kv/commit.h"
 
 struct RowResult {
   float output_factor;  // for the accumulated values
@@ -83,7 +84,8 @@ struct Results {
   }
 };
 
-// A cache's step counts its new tokens here, and not in kv_append, whose other threadgroups still read the old length.
-FM_FUNC void commit_length(device int* length, const device int* kv_len, Group group, uint thread_index) {
-  if (commits_length != 0 && (group.x | group.y | group.z | int(thread_index)) == 0) *length = *kv_len;
+// Whether this SIMD-group is the one that commits the lengths of a cache's step.
+FM_FUNC bool commits_here(const constant AttentionParams& params, uint3 group_in_dispatch, uint simdgroup) {
+  const Group group = place_in_grid(params.origin, group_in_dispatch);
+  return commits_length != 0 && (group.x | group.y | group.z | int(simdgroup)) == 0;
 }

@@ -9,6 +9,7 @@
 struct Lengths {
   const device int* kv_len;
   const device int* kv_start;
+  const device int* counts;
   const device int* query_starts;
   const device int* key_starts;
 };
@@ -24,10 +25,14 @@ FM_FUNC Sequence batch_row(const constant AttentionParams& params, Lengths lengt
   const int64_t start = read_length(params.kv_start, lengths.kv_start, batch);
   const int64_t end = read_length(params.kv_len, lengths.kv_len, batch);
   const Window window = Window{params.window.left, params.window.right};
-  return Sequence{batch, Span{0, params.tokens}, 0,
-                  is_ring != 0
-                      ? make_ring_visibility(start, end, params.key_limit, params.tokens, window)
-                      : make_visibility(start, end, params.key_limit, params.tokens + params.later_tokens, window)};
+  Visibility visibility =
+      is_ring != 0 ? make_ring_visibility(start, end, params.key_limit, params.tokens, window)
+                   : make_visibility(start, end, params.key_limit, params.tokens + params.later_tokens, window);
+  if (has_counts != 0) {
+    visibility =
+        with_padding(visibility, checked_count(read_length(params.counts, lengths.counts, batch), params.tokens));
+  }
+  return Sequence{batch, Span{0, params.tokens}, 0, visibility};
 }
 
 // Where packed sequences start among the queries or the keys, and how those fall into tiles.

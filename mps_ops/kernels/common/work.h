@@ -8,17 +8,19 @@
 
 // The first arguments of decode, prefill and the backward kernels.
 // clang-format off
-#define FM_INPUT_ARGUMENTS                                                                                      \
-  const constant AttentionParams& params, const device Chunk* q, const device StoredKey* k,                     \
-      const device StoredValue* v, const device int* kv_len, const device int* kv_start,                        \
-      const device int* query_starts, const device int* key_starts, const device uchar* mask,                   \
-      const device uint* labels, const device uchar* sinks, const device uchar* slopes, const device uint* seed, \
-      const device int* block_table, const device uchar* k_exponents, const device uchar* v_exponents
+#define FM_INPUT_ARGUMENTS                                                                                       \
+  const constant AttentionParams& params, const device Chunk* q, const device StoredKey* k,                      \
+      const device StoredValue* v, const device int* kv_len, const device int* kv_start,                         \
+      const device int* counts, const device int* query_starts, const device int* key_starts,                    \
+      const device uchar* mask, const device uint* labels, const device uchar* sinks, const device uchar* slopes, \
+      const device uint* seed, const device int* block_table, const device uchar* k_exponents,                   \
+      const device uchar* v_exponents
 
-#define FM_ATTENTION_ARGUMENTS \
-  FM_INPUT_ARGUMENTS, device Output* out, device float* row_max, device float* denominator, device int* committed_length
+#define FM_ATTENTION_ARGUMENTS                                                                                   \
+  FM_INPUT_ARGUMENTS, device Output* out, device float* row_max, device float* denominator,                      \
+      device int* committed_length, device int* lags
 
-#define FM_OPTIONAL_INPUTS OptionalInputs{Lengths{kv_len, kv_start, query_starts, key_starts},\
+#define FM_OPTIONAL_INPUTS OptionalInputs{Lengths{kv_len, kv_start, counts, query_starts, key_starts},           \
                                           mask, labels, sinks, slopes, seed, block_table, k_exponents, v_exponents}
 // clang-format on
 

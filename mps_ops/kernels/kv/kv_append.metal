@@ -1,4 +1,5 @@
 // Writes new key and value rows into their cache slots, one SIMD-group to a token.
+#include "kernels/kv/commit.h"
 #include "kernels/kv/new_rows.h"
 #include "kernels/kv/pages.h"
 
@@ -17,7 +18,7 @@ FM_FUNC int slot_of(const constant AppendParams& params, int64_t position, int t
   if (params.placement == kSlotOfToken) return token;
   if (position < 0) return -1;
   if (params.placement == kSlotOfPosition) return position < params.capacity - token ? int(position) + token : -1;
-  return wrap_once(int(position % params.capacity) + token, params.capacity);  // the host keeps token below capacity
+  return int((uint(position % params.capacity) + uint(token)) % uint(params.capacity));
 }
 
 FM_FUNC Destination find_destination(const constant AppendParams& params, const device int* block_table, int batch,
@@ -36,15 +37,20 @@ FM_FUNC Row<Pointer> row_in(Pointer tensor, const constant Strides& strides, int
 // The grid is (tokens, key/value head, batch row).
 [[kernel, max_total_threads_per_threadgroup(FM_THREAD_BOUND)]] void kv_append(
     FM_THREAD_POSITION, const constant AppendParams& params, const device Element* k_new, const device Element* v_new,
-    const device int* position, device StoredKey* k_cache, device StoredValue* v_cache, device uchar* k_exponents,
-    device uchar* v_exponents, const device int* block_table, const device uchar* cosines, const device uchar* sines,
-    device int* end) {
+    const device int* position, device int* lags, const device int* counts, device StoredKey* k_cache,
+    device StoredValue* v_cache, device uchar* k_exponents, device uchar* v_exponents, const device int* block_table,
+    const device uchar* cosines, const device uchar* sines, device int* end) {
+  if (params.committed_rows != 0) {
+    if (simdgroup == 0) commit_lengths(end, lags, position, params.committed_rows, lane);
+    return;
+  }
   const Group group = place_in_grid(params.origin, group_in_dispatch);
   const int token = group.x * kSimdgroups + int(simdgroup);
   const int head = group.y;
-  const int64_t first = read_length(params.position, position, group.z);
-  if (params.writes_end != 0 && token + head + group.z + int(lane) == 0) *end = position_after(first, params.tokens);
-  if (token >= params.tokens) return;
+  const int64_t first = read_length(params.position, position, group.z) - (params.has_lags != 0 ? lags[group.z] : 0);
+  const int count = checked_count(read_length(params.counts, counts, group.z), params.tokens);
+  if (group.z < params.ends && token + head + int(lane) == 0) end[group.z] = position_after(first, count);
+  if (!tokens_kept(count, params.capacity, params.placement == kSlotInRing).holds(token)) return;
   const Destination to = find_destination(params, block_table, group.z, slot_of(params, first, token));
   if (to.slot < 0) return;
 

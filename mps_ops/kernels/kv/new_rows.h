@@ -107,9 +107,10 @@ struct Int8Value {
   uint exponent;
 };
 
-// Likewise. A lane past the row's end only takes part in the shuffles.
+// Likewise. Rounding first makes this the same as rotating in a call of its own. A lane past the row's end only takes
+// part in the shuffles.
 FM_FUNC Int8Value quantize(NewRow from, int column, int columns, Angles angles) {
-  const float value = column < columns ? rotated(from, column, angles) : 0.0f;
+  const float value = column < columns ? float(Element(rotated(from, column, angles))) : 0.0f;
   const uint exponent = exponent_for(max_in_group(as_type<uint>(value) & 0x7fffffffu));
   const float steps = exponent == kNanExponent ? 0.0f : rint(value * as_type<float>((254u - exponent) << 23));
   return Int8Value{max(min(int(steps), int(kMaxInt8)), -kMaxInt8), exponent};
