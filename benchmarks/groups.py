@@ -8,7 +8,7 @@ from torch_fm_attn._tuner.workload import Workload
 
 from . import families, patterns
 from .peers import DETERMINISTIC, FLEX
-from .storage import Paged, Ring
+from .storage import Paged, Ring, Rows
 
 SHAPES = ((16, 2, 256), (32, 8, 128), (64, 8, 64))
 USUAL = SHAPES[1]
@@ -54,7 +54,10 @@ def groups(device: str) -> list[Group]:
     several_tokens = [Workload(USUAL, HALF, 32768, tokens) for tokens in (4, 16)]
     paged_and_ring: list[Workload] = [kind(USUAL, HALF, 32768) for kind in (Paged, Ring)]
     int8, int4 = ([Workload(USUAL, HALF, 8192, batch=16, storage=storage)] for storage in ("int8", "int4"))
-    caches = [Group("Paged and ring decode", paged_and_ring, DENSE), Group("Quantized decode", int8 + int4, DENSE)]
+    caches = [
+        Group("Paged and ring decode", paged_and_ring, DENSE, minimum=0.9),
+        Group("Quantized decode", int8 + int4, DENSE),
+    ]
     if device == "cpu":
         return [
             *(Group("Decode", decodes(dtype, 4096, 32768), mean=3.0, minimum=1.0) for dtype in (SINGLE, BFLOAT)),
@@ -95,6 +98,11 @@ def groups(device: str) -> list[Group]:
             for dtype in (HALF, BFLOAT)
         ),
         Group("Paged and ring decode", paged_and_ring, DENSE, minimum=0.9),
+        Group(
+            "Decode from rows of equal length", [Rows(USUAL, HALF, 8192, batch=16, shortest=8192)], DENSE, minimum=0.97
+        ),
+        # They hold half the bytes, so this is 0.8 of the rate.
+        Group("Decode from rows of 1 to 8192 keys", [Rows(USUAL, HALF, 8192, batch=16)], DENSE, minimum=1.6),
         Group("int8 decode", int8, DENSE, minimum=1.4),
         Group("int4 decode", int4, DENSE, minimum=1.6),
     ]

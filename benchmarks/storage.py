@@ -1,4 +1,4 @@
-"""Workloads whose keys and values lie in pages, in a ring, or in one latent tensor."""
+"""Workloads whose keys and values lie in pages, in a ring, in rows of their own lengths, or in one latent tensor."""
 
 from dataclasses import dataclass
 
@@ -40,6 +40,24 @@ class Ring(Workload):
 
     def view(self, k: Tensor, v: Tensor, *others: Tensor) -> KVView:
         return KVView(k, v, self.keys * 4 // 3, ring=True)
+
+
+@dataclass(frozen=True)
+class Rows(Workload):
+    """Each row has a length of its own on the device. They are spread evenly from `shortest` to all the keys."""
+
+    storage: str = "rows"
+    shortest: int = 1
+
+    def stored(self, inputs: Inputs) -> Inputs:
+        return *inputs, torch.linspace(self.shortest, self.keys, self.batch).round().int().to(inputs[0].device)
+
+    def view(self, k: Tensor, v: Tensor, *lengths: Tensor) -> KVView:
+        return KVView(k, v, lengths[0])
+
+    @property
+    def kv_bytes(self) -> int:
+        return super().kv_bytes * (self.shortest + self.keys) // (2 * self.keys)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def main() -> int:
         parser.error("the model needs an H100 or an H200, and PyTorch finds neither")
     with tempfile.TemporaryDirectory() as folder:
         modeled_copy.write_to(Path(folder))
-        # The check would reject the modeled products. PyTorch wants a CUDA_HOME, though our one kernel includes nothing.
+        # The check would reject the modeled products. PyTorch wants a CUDA_HOME, though it goes unused.
         settings = {"FM_ATTN_CACHE": f"{folder}/cache", "FM_ATTN_CHECK_KERNELS": "0", "CUDA_HOME": folder}
         command = [sys.executable, "-m", "benchmarks.alu_model.shares"]
         return subprocess.run(command, cwd=folder, env=os.environ | settings, check=False).returncode

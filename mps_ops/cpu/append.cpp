@@ -37,8 +37,12 @@ int64_t slot_of(const AppendCall& call, int64_t batch, int64_t token) {
 
 void write_ends(const AppendCall& call) {
   int* const ends = call.end.mutable_data_ptr<int>();
-  for (int64_t row = 0; row < call.end.numel(); ++row)
+  for (int64_t row = 0; row < call.end.numel(); ++row) {
     ends[row] = position_after(position_of(call, row), count_of(call, row));
+    if (!call.cache.is_ring() || !call.lags.defined()) continue;
+    int& oldest = call.oldest.mutable_data_ptr<int>()[row];
+    oldest = oldest_after(oldest, position_of(call, row), ends[row], call.cache.slots);
+  }
 }
 
 void commit_lengths(const AppendCall& call) {

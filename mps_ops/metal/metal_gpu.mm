@@ -36,8 +36,11 @@ id<MTLBuffer> buffer_of(const at::Tensor& tensor) {
 
 BoundBuffer look_up(const Binding& binding, const Launch& launch, const Operands& operands) {
   // The encoder is shared and bindings persist, so an unused index is bound too: to the start of the first buffer,
-  // which is aligned for any type.
-  if (!operands.has(binding.operand)) return {buffer_of(operands[launch.bindings.front().operand]), 0};
+  // which is aligned for any type. In a step with no tokens that one is empty, and the keys stand in.
+  if (!operands.has(binding.operand)) {
+    const Operand first = launch.bindings.front().operand;
+    return {buffer_of(operands[operands.has(first) ? first : Operand::k]), 0};
+  }
   const at::Tensor& tensor = operands[binding.operand];
   const int64_t offset = tensor.storage_offset() * tensor.element_size() + binding.byte_offset;
   return {buffer_of(tensor), NSUInteger(offset)};

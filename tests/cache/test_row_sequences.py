@@ -1,6 +1,6 @@
-"""A batch whose rows come and go, against one `KVCache` of batch 1 for each row, through random sequences of operations.
+"""A batch whose rows come and go, against a `KVCache` of batch 1 for each row, through random sequences of operations.
 
-Eager operations may be stopped at a random line or allocation. A failure's message has its seed and the operations so far.
+Eager ones may be stopped at a random line or allocation. A failure's message has its seed and the operations so far.
 """
 
 import copy
@@ -91,9 +91,8 @@ class Sequence:
                 torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=False),
             )
             torch.compiler.reset()
-        self.log[-1] += (
-            f" {'compiled' * self.is_in_graph} {[given for given in (*arguments, options.get('counts')) if getattr(given, 'ndim', 1) <= 1]}"
-        )
+        per_row = [given for given in (*arguments, options.get("counts")) if getattr(given, "ndim", 1) <= 1]
+        self.log[-1] += f" {'compiled' * self.is_in_graph} {per_row}"
         return lambda: function(self.cache, *arguments, **options)
 
     def given(self, values):
@@ -237,11 +236,8 @@ class Sequence:
 
     def op_set_capacity(self):
         capacity = self.capacity(can_grow=not self.is_compiled)
-        if (
-            self.is_lean
-            or not self.window
-            and max(single.num_tokens for single in self.singles if single) > (capacity or POSITIONS)
-        ):
+        longest = max(single.num_tokens for single in self.singles if single)
+        if not self.window and longest > (capacity or POSITIONS):
             raise Refused
         self.cache.capacity = capacity
         for single in filter(None, self.singles):

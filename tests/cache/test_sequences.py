@@ -217,7 +217,7 @@ class Sequence:
 
     def op_read(self):
         cache = self.cache
-        reads = [lambda: cache.num_tokens, lambda: cache.length.item(), lambda: cache.view().kv_len.item()]
+        reads = [lambda: cache.num_tokens, lambda: cache.length.item(), lambda: cache.view().kv_len.max().item()]
 
         def check(length):
             assert length == len(self.tokens)

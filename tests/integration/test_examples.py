@@ -27,7 +27,7 @@ def test_the_decoder_agrees_with_stock_attention_and_times_only_real_devices(dev
 
 def test_each_served_request_gets_the_logits_that_it_gets_alone(device, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
-    serve = importlib.import_module("serve")
+    serve = importlib.import_module("serve_paged")
     model = serve.Decoder().requires_grad_(False)
     lengths = [(40, 2), (3, 5), (15, 3), (17, 2)]  # of each prompt, and of its answer
     requests = [serve.Request(torch.randint(512, (prompt,)).tolist(), prompt + answer) for prompt, answer in lengths]
@@ -43,8 +43,13 @@ def test_each_served_request_gets_the_logits_that_it_gets_alone(device, monkeypa
         torch.testing.assert_close(torch.stack(request.logits).double(), torch.cat(expected), rtol=0, atol=2e-5)
 
 
-def test_serve_runs():
-    assert "The logits agree" in run_example("serve.py", "--device", "cpu", "--requests", "5", "--pages", "9")
+def test_requests_that_join_and_leave_get_smollm2s_own_logits():
+    printed = run_example("serve.py", "--device", "cpu", "--requests", "3", "--batch", "2", "--tokens", "8")
+    assert "Paris" in printed and "The logits agree" in printed
+
+
+def test_serve_paged_runs():
+    assert "The logits agree" in run_example("serve_paged.py", "--device", "cpu", "--requests", "5", "--pages", "9")
 
 
 def test_generate_answers_a_question(monkeypatch):

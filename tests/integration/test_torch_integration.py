@@ -63,6 +63,9 @@ def samples(device):
             *arguments,
         )
 
+    def row_counters(lags):
+        return index(lags), index([0, 0]), index([0, 0])
+
     return forwards | {
         "attention_backward": [backward("attention", 0), backward("attention", 5, [5, 20])],
         "varlen_attention_backward": [backward("varlen_attention", nth) for nth in (0, 1)],
@@ -71,23 +74,9 @@ def samples(device):
             (*appended, *pools, 0, index([15, 3]), False, None, None, None, table, *angles, True),
         ],
         "cache_step": [
-            (q[:, :, :2], k, v, None, None, index(7), 9, 0, *appended, index([0, 3]), index([0, 0]), None),
-            (
-                q[:, :, :2],
-                k,
-                v,
-                None,
-                None,
-                index(45),
-                None,
-                6,
-                *appended,
-                index([9, 0]),
-                index([0, 0]),
-                rand(2, 9, 2),
-                0.3,
-            ),
-            (None, k, v, None, None, index(7), None, 0, *appended, index([0, 0]), index([0, 0]), None),
+            (q[:, :, :2], k, v, None, None, index(7), 9, 0, *appended, *row_counters([0, 3]), None),
+            (q[:, :, :2], k, v, None, None, index(45), None, 6, *appended, *row_counters([9, 0]), rand(2, 9, 2), 0.3),
+            (None, k, v, None, None, index(7), None, 0, *appended, *row_counters([0, 0]), None),
         ],
         "cache_attend": [(q, k, v, None, None, index(7), 7, 0), (q, k, v, None, None, index(45), None, 6, 0.3)],
         "forbid_gradient": [(q, k)],

@@ -15,7 +15,7 @@ from benchmarks.groups import DENSE, Group
 from benchmarks.limits import has_peak, peak_bytes
 from benchmarks.race import ACTIVATED, OURS, measure, race
 from benchmarks.results import Figure
-from benchmarks.storage import Latent, Paged, Ring
+from benchmarks.storage import Latent, Paged, Ring, Rows
 from torch_fm_attn._tuner import workload as _workload
 from torch_fm_attn._tuner.workload import Workload
 
@@ -35,7 +35,7 @@ def _few_inputs(monkeypatch):
         (patterns.Patterned(HEADS, torch.float32, 48, 48, 2, pattern=patterns.left_padding(9)), ACTIVATED),
         (ModelShape(HEADS, torch.float32, 48, 20, model="cross-attention", causal=False, value_dim=32), ACTIVATED),
         (ModelShape(HEADS, torch.float32, 48, 48, trains=True, model="an encoder", causal=False), ACTIVATED),
-        *((kind(HEADS, torch.float16, 48, batch=2), DENSE) for kind in (Paged, Ring)),
+        *((kind(HEADS, torch.float16, 48, batch=2), DENSE) for kind in (Paged, Ring, Rows)),
         (Latent((4, 1, 576), torch.float16, 48), DENSE),
         *((Workload(HEADS, torch.float16, 48, batch=2, storage=storage), DENSE) for storage in ("int8", "int4")),
     ],

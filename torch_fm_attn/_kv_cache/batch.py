@@ -42,7 +42,7 @@ class CacheBatch(CacheState):
         is_possible = (kept >= 0) & (kept <= lengths)
         if self.sliding_window:
             ring = Ring(self.sliding_window, self._slots(), lengths, oldest)
-            is_possible, oldest = is_possible & ring.holds_window_of(kept), oldest.maximum(lengths - ring.slots)
+            is_possible = is_possible & ring.holds_window_of(kept)
         for row in (~is_possible & (lengths >= 0)).nonzero().flatten().tolist() if exact else ():
             self._refuse_rollback(row, int(amounts[row]), int(lengths[row]), int(oldest[row]))
         self._set_lengths(kept.where(is_possible, -1), oldest, known)
@@ -124,7 +124,7 @@ class CacheBatch(CacheState):
             part.to(lengths.device) for part in source._lengths_and_oldest(theirs if is_on_host else None)
         )
         if self.sliding_window:
-            new_oldest = new_oldest.maximum(new_lengths - source._slots())
+            new_oldest = new_oldest.maximum(new_lengths - self._slots())
         else:
             new_lengths = new_lengths.where(new_lengths <= source._slots(), -1)  # a graph may have overfilled it
         matches = _matches(indices, lengths)

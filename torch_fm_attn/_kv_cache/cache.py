@@ -138,17 +138,18 @@ class KVCache(CacheBatch):
     def view(self) -> KVView:
         """The cache's own buffers, to be read. Head sizes are padded with zeros to a multiple of 8."""
         buffers, is_ring = self._buffer_table(), bool(self.sliding_window)
-        is_one_length = not torch.compiler.is_compiling() and not self._host.in_graph and self._host.last.are_equal
+        known = None if torch.compiler.is_compiling() else self._host.current(buffers["length"])
+        is_one_length = known and known.are_equal
         exponents, lengths = (buffers["key_exponents"], buffers["value_exponents"]), buffers["length"]
         return KVView(
             buffers["keys"], buffers["values"], lengths if is_one_length else self.lengths, None, is_ring, *exponents
         )
 
     def recent(self, n: int | None = None, k: Tensor | None = None, v: Tensor | None = None) -> KVView:
-        """A dense copy of each row's last n tokens, oldest first. Any k and v follow them, as the cache would store them.
+        """A dense copy of each row's last n tokens, oldest first. Any k and v follow them, as they would be stored.
 
-        Without n it has all that the cache holds. If a row holds fewer than n, or may inside a graph, the copy's `kv_len`
-        says how many of each row's slots count.
+        Without n it has all that the cache holds. Where rows differ, or inside a graph, a row may hold fewer than n.
+        The copy's `kv_len` then says how many of its slots count.
         """
         held = self._tokens_held()
         limit = self._slots() if held is None else max(held, default=0)
@@ -239,8 +240,8 @@ class KVCache(CacheBatch):
             (q, k, v), named = detached(inputs[:3]), _detached_values(named)
         stored = buffers["keys"], buffers["values"], buffers["key_exponents"], buffers["value_exponents"]
         op, longest = (_step_op, None) if after is None else (_eager_step_op, after.longest)
-        counter = buffers["length"]
-        out = op(q, *stored, counter, longest, window, k, v, buffers["_lags"], buffers["_next_length"], lse, **named)
+        counter, row_counters = buffers["length"], (buffers["_lags"], buffers["_oldest"], buffers["_next_length"])
+        out = op(q, *stored, counter, longest, window, k, v, *row_counters, lse, **named)
         if after is not None:
             self._host.note(counter, after)
         if q is None:
@@ -259,7 +260,7 @@ class KVCache(CacheBatch):
         wants_lse = "return_lse" in given and flag("return_lse", given.pop("return_lse"))
         if self._is_padded and given.get("scale") is None and padded_size(self.head_dim) != self.head_dim:
             given["scale"] = self.head_dim**-0.5  # not the padded size's
-        own = {} if counts is None else {"counts": on_device(counts, self._lags.device)}
+        own: dict[str, Any] = {} if counts is None else {"counts": on_device(counts, self._lags.device)}
         for name, check in _ROTARY.items():
             if (value := given.pop(name, None)) is not None:
                 own[name] = check(name, value)
@@ -295,12 +296,13 @@ class KVCache(CacheBatch):
         return any(ring.length >= 0 and not ring.holds_window_of(ring.length - count) for ring, count in pairs)
 
     def _holds_windows(self, queries: int | Integers, after: Known | None, new_tokens: int) -> Tensor | None:
-        """Refuses queries whose keys the ring has overwritten. Where the host cannot tell, it gives a flag for each row."""
+        """Refuses queries whose keys the ring has overwritten. If the host cannot tell, it gives flags [B]."""
         assert self.sliding_window
         has_lost = self._has_lost_a_window(queries, after)
         if has_lost:
+            most = max(queries) if isinstance(queries, list) else queries
             raise ValueError(
-                f"q has {max(queries) if isinstance(queries, list) else queries} tokens, but a ring of capacity {self._slots()} no longer holds the first one's window: "
+                f"q has {most} tokens, but a ring of capacity {self._slots()} no longer holds the first one's window: "
                 "attend as you append, with cache(q, k, v), or raise the capacity"
             )
         if has_lost is not None:

@@ -85,7 +85,7 @@ def restored(kind: type[Cache], layer: SavedLayer, device: Any, capacity: Any = 
 def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
     checksum = zlib.crc32(description.encode())
     for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy(), checksum)
+        checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
     return str(checksum)
 
 
@@ -102,10 +102,13 @@ def write(path: FilePath, layers: list[SavedLayer | None], model: dict[str, Any]
     target = Path(path).resolve()
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as folder:
         draft = Path(folder) / target.name
+        draft.touch()
+        usual_mode = draft.stat().st_mode  # safetensors makes a file that only its owner can read
         try:
             save_file(tensors, draft, metadata | {"crc32": _checksum(description, tensors)})
         except SafetensorError as error:
             raise OSError(f"{path} could not be written: {error}") from error
+        draft.chmod(usual_mode)
         with draft.open("rb") as written:
             os.fsync(written.fileno())
         draft.replace(target)
@@ -122,9 +125,7 @@ def read(path: FilePath) -> tuple[list[SavedLayer | None], dict[str, Any] | None
             if metadata.get("format") != FORMAT:
                 raise ValueError(f"{path} is a safetensors file, but not a saved cache")
             if (version := metadata.get("version")) != str(FORMAT_VERSION):
-                raise ValueError(
-                    f"{path} has format version {version}, but this release reads only {FORMAT_VERSION}: upgrade torch_fm_attn"
-                )
+                raise ValueError(f"{path} has format version {version}, and this release reads only {FORMAT_VERSION}")
             with torch.device("cpu"):
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:

@@ -11,7 +11,7 @@ class Ring(NamedTuple):
     window: int
     slots: int
     length: Any
-    oldest: Any  # the first position that earlier, longer states had left intact
+    oldest: Any  # the first position still held. The host's copy may be too low, by what the latest steps overwrote.
 
     def first_held(self) -> int:
         return max(int(self.oldest), int(self.length) - self.slots)

@@ -70,7 +70,7 @@ def in_ring_of(slots: int, ring: Tensor, lengths: Tensor, oldest: Tensor) -> Ten
     """A ring's latest tokens in a ring of another size, with zeros in its free slots."""
     last = lengths[:, None] - 1
     positions = last - (last - torch.arange(slots, device=ring.device)) % slots
-    is_lost = positions < oldest.maximum(lengths - ring.shape[2])[:, None]
+    is_lost = positions < oldest[:, None]
     return at_positions(ring, positions).masked_fill_(is_lost[:, None, :, None], 0)
 
 

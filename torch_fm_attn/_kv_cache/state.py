@@ -28,7 +28,7 @@ _GROWING_IN_GRAPH = "a growing KVCache cannot be compiled, exported or captured:
 class CacheState(BufferModule):
     """The lengths on the device are the truth. The batch size and the capacity are read off the buffers.
 
-    `length` is the longest row's, and `_lags` says how far each row is behind it. A write to `length` thus reaches all rows.
+    `length` is the longest row's, and `_lags` says how far each row is behind it. So a write to `length` moves all.
 
     No buffer is made under inference mode, since it could then not be written outside it.
     """
@@ -180,10 +180,8 @@ class CacheState(BufferModule):
         return copy.deepcopy(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        """`last_length` lets the copy notice a write to the length that the original has yet to."""
         state = {name: part for name, part in super().__getstate__().items() if not isinstance(part, HostCopy)}
-        last_length = self._last_exact_length()
-        return state | {"format": _PICKLE_FORMAT, "last_length": last_length}
+        return state | {"format": _PICKLE_FORMAT}
 
     @torch.inference_mode(False)
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -191,14 +189,13 @@ class CacheState(BufferModule):
             raise ValueError(f"the cache was saved in format {version}, and this release reads up to {_PICKLE_FORMAT}")
         if "capacity" in state:
             state["_grows"] = state.pop("capacity") is None
-        last_length = state.pop("last_length", 0)
         super().__setstate__({name: state[name] for name in state if name not in _DROPPED_FROM_FORMAT_1})
         self._derive_attributes()
-        self._host.noted = None, None, Known(last_length, ())
         if version == 1:  # its rows were equal, and only a ring had `_oldest`
             zero = torch.zeros_like(self._counter())
             for name in _ROW_COUNTERS:
                 self.register_buffer(name, self._buffer_table().get(name, zero).repeat(self._batch()), persistent=False)
+            self._use({"_oldest": self._lengths_and_oldest(None)[1].int()})
         self._use({name: buffer.clone() for name, buffer in self.named_buffers() if buffer.is_inference()})
 
     def _counter(self) -> Tensor:
@@ -235,8 +232,7 @@ class CacheState(BufferModule):
         if slots == self._slots():
             return
         if self.sliding_window:
-            lengths, oldest = self._lengths_and_oldest(known)
-            self._set_lengths(lengths, oldest.maximum(lengths - self._slots()), known)
+            self._note_lengths(*self._lengths_and_oldest(known), None)  # with what the ring has lost at its old size
         elif known.longest > (had := min(part.shape[2] for part in self._rows().values())):
             raise ValueError(f"the cache has dropped the tokens past its {had} slots: roll them back first")
         elif known.longest > slots:
@@ -244,7 +240,9 @@ class CacheState(BufferModule):
         with torch.inference_mode(False):
             parts = self._rows().items()
             if self.sliding_window:
-                self._use({name: rows.in_ring_of(slots, part, *self._lengths_and_oldest(None)) for name, part in parts})
+                lengths, oldest = self._lengths_and_oldest(None)
+                resized = {name: rows.in_ring_of(slots, part, lengths, oldest) for name, part in parts}
+                self._use(resized | {"_oldest": oldest.maximum(lengths - slots).int()})
             else:
                 self._use({name: rows.with_slots(part, slots) for name, part in parts})
 
@@ -282,20 +280,14 @@ class CacheState(BufferModule):
         return known
 
     def _read(self) -> Known:
-        """Waits for the device, and brings `_oldest` in line if someone else has set a ring's length back."""
+        """Waits for the device. A caller who set a ring's length back past its window vouches for its slots."""
         known = self._host.fetch(self._counter(), self._lags, self._oldest)
-        if self.sliding_window and known.longest >= 0:
-            # It counts as a rollback if it could be one. Otherwise the writer vouches for the slots.
-            back = max(self._last_exact_length() - known.longest, 0)
-            rings = self._rings(known.after(back, None))
-            oldest = [ring.first_held() if ring.holds_window_of(ring.length - back) else 0 for ring in rings]
-            if oldest != [ring.first_held() for ring in self._rings(known)]:
+        if self.sliding_window:
+            oldest = tuple(ring.oldest if ring.holds_window_of(ring.length) else 0 for ring in self._rings(known))
+            if oldest != known.oldest:
                 self._oldest.copy_(torch.tensor(oldest, device="cpu"))
-                known = known._replace(oldest=tuple(oldest))
+                known = known._replace(oldest=oldest)
         return self._host.note(self._counter(), known)
-
-    def _last_exact_length(self) -> int:
-        return 0 if self._host.in_graph or self._host.last.lags is None else self._host.last.longest
 
     def _rings(self, known: Known) -> list[Ring]:
         assert self.sliding_window
@@ -314,9 +306,10 @@ class CacheState(BufferModule):
     def _lengths_and_oldest(self, known: Known | None) -> tuple[Tensor, Tensor]:
         """As int64 [B]: on the CPU from what is known, or else from the device."""
         if known is None:
-            return self._counter() - self._lags.long(), self._oldest.long()
-        lengths, oldest = torch.tensor([known.lengths, known.oldest], dtype=torch.int64, device="cpu")
-        return lengths, oldest
+            lengths, oldest = self._counter() - self._lags.long(), self._oldest.long()
+        else:
+            lengths, oldest = torch.tensor([known.lengths, known.oldest], dtype=torch.int64, device="cpu")
+        return lengths, oldest.maximum(lengths - self._slots()) if self.sliding_window else oldest
 
     def _counters_for(self, lengths: Tensor, oldest: Tensor) -> tuple[Tensor, ...]:
         """`length`, `_lags` and `_oldest`, on the cache's device."""
@@ -336,7 +329,6 @@ class CacheState(BufferModule):
     ) -> None:
         """Writes them in one step with the other `targets`. `bound`, if any, holds for the new lengths too."""
         counters = self._counters_for(lengths, oldest)
-        self._forget_lengths()
         copy_all([self._counter(), self._lags, self._oldest, *targets], [*counters, *sources])
         self._note_lengths(lengths, oldest, bound)
 
@@ -344,14 +336,8 @@ class CacheState(BufferModule):
         """Likewise, for `buffers` of another batch size."""
         length, lags, new_oldest = self._counters_for(lengths, oldest)
         counters = {name: part.clone() for name, part in zip(_COUNTERS, (length, lags, new_oldest, lags), strict=True)}
-        self._forget_lengths()
         self._use(buffers | counters)
         self._note_lengths(lengths, oldest, bound)
-
-    def _forget_lengths(self) -> None:
-        """Or after an interrupt, `_read` would take our own write for a caller's."""
-        if self._is_eager():
-            self._host.noted = None, None, Known(self._host.last.longest)
 
     def _note_lengths(self, lengths: Tensor, oldest: Tensor, bound: Known | None) -> None:
         if self._is_eager() and lengths.is_cpu:
@@ -363,7 +349,7 @@ class CacheState(BufferModule):
     def _resize_equal_batch(self, batch: int, buffers: dict[str, Tensor]) -> None:
         """It keeps `length` itself, which a caller may hold."""
         known, counter = self._host.last, self._counter()
-        oldest = known.oldest[0] if known.oldest else 0
+        oldest = self._rings(known)[0].first_held() if self.sliding_window and known.oldest else 0
         counters = {name: counter.new_full((batch,), oldest if name == "_oldest" else 0) for name in _ROW_COUNTERS}
         self._host.note(counter, Known(known.longest))  # wherever this stops, the host's copy is right
         self._use(buffers | counters)

@@ -79,9 +79,8 @@ class GrowingLayer(DynamicLayer):
         if not (tokens := self.get_seq_length()):
             return None
         if self.keys.dtype not in DTYPES or self.values.dtype != self.keys.dtype:
-            raise ValueError(
-                f"keys are {self.keys.dtype} and values {self.values.dtype}, but a saved cache has one dtype of 16 or 32 bits"
-            )
+            dtypes = f"{self.keys.dtype} and {self.values.dtype}"
+            raise ValueError(f"keys and values are {dtypes}, but a saved layer has one dtype, of 16 or 32 bits")
         return self._new_store(self.keys[:, :, :0], self.values[:, :, :0], tokens)
 
     def reset(self) -> None:

@@ -121,12 +121,14 @@ KVView window_with_new_tokens(const Step& step, const KVView& ring, AppendCall a
 Results cache_step(Arguments& arguments) {
   const Step step{arguments};
   const auto k = arguments.take<at::Tensor>(), v = arguments.take<at::Tensor>(), lags = arguments.take<at::Tensor>();
+  const auto oldest = arguments.take<at::Tensor>();
   const auto next_length = arguments.take<at::Tensor>();  // takes the new lengths from the append to the attention
   const auto lse = arguments.take<OptionalTensor>();      // to be written, if given
   Options options = read_options(arguments, kCacheStep);
   check_state(step);
   check_counter(step, {"length", step.length}, false);
   check_counter(step, {"lags", lags}, true);
+  check_counter(step, {"oldest", oldest}, true);
   check_counter(step, {"next_length", next_length}, true);
   check_writable({"next_length", next_length}, {{"length", step.length}, {"lags", lags}});
   AppendCall append = checked_append({"k", k}, {"v", v}, step.stored_k(), step.stored_v(), step.sliding_window);
@@ -134,6 +136,7 @@ Results cache_step(Arguments& arguments) {
   append.rotary = checked_tables(step, options, {"k", k});
   append.counts = checked_counts(options, {"k", k});
   append.lags = lags;
+  append.oldest = oldest;
   append.end = next_length;
   const int64_t tokens = k.size(2), slots = append.cache.slots;
   std::optional<AttentionCall> attend;
@@ -157,7 +160,7 @@ Results cache_step(Arguments& arguments) {
     results = {results.out, *lse, at::empty_like(*lse)};
   }
   mark_written(append);
-  mark_written({&lags, &results.row_max});
+  mark_written({&lags, &oldest, &results.row_max});
 
   // Writing a long chunk into a ring may overwrite keys that its first queries see.
   if (step.sliding_window && queries <= tokens && queries > slots - step.sliding_window + 1) {
@@ -193,7 +196,7 @@ TORCH_LIBRARY_FRAGMENT(fm_attn, library) {
   const std::string step =
       "(Tensor? q, Tensor(a!) keys, Tensor(b!) values, Tensor(c!)? k_exponents, Tensor(d!)? v_exponents, "
       "Tensor(e!) length, SymInt? known_length, int sliding_window, Tensor k, Tensor v, Tensor(f!) lags, "
-      "Tensor(g!) next_length, Tensor(h!)? lse";
+      "Tensor(g!) oldest, Tensor(h!) next_length, Tensor(i!)? lse";
   define_for_inference<cache_step>(library, "cache_step", step + options_schema(kCacheStep) + ") -> Tensor");
   const std::string attend =
       "(Tensor q, Tensor keys, Tensor values, Tensor? k_exponents, Tensor? v_exponents, Tensor length, "

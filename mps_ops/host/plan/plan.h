@@ -22,7 +22,7 @@ enum class Operand {
   // The backward
   grad_out, records, grad_lse, row_delta, grad_q, grad_logits, grad_k, grad_v,
   // kv_append
-  k_new, v_new, position, cosines, sines, end,
+  k_new, v_new, position, cosines, sines, end, oldest,
   scratch, count
 };
 // clang-format on

@@ -204,7 +204,8 @@ Plan plan_append(const AppendProblem& problem) {
       {library, {.page_size = problem.page_size}},
       {ceil_div(std::max(problem.params.tokens, 1), library.threads / kSimdWidth), problem.kv_heads, problem.batch},
       problem.params,
-      {k_new, v_new, position, lags, counts, k, v, k_exponents, v_exponents, block_table, cosines, sines, end}}}};
+      {k_new, v_new, position, lags, counts, k, v, k_exponents, v_exponents, block_table, cosines, sines, end,
+       oldest}}}};
 }
 
 Plan with_commit(Plan appending) {

@@ -29,6 +29,7 @@ void add_operands(Operands& operands, const AppendCall& call) {
   operands.set(Operand::counts, call.counts);
   operands.set(Operand::lags, call.lags);
   operands.set(Operand::end, call.end);
+  operands.set(Operand::oldest, call.oldest);
   operands.set(Operand::committed_length, call.committed_length);
 }
 
@@ -207,13 +208,13 @@ void execute(const ReduceCall& call, Variants on_trial) {
 
 void execute(const AppendCall& call, Variants on_trial) {
   const at::Device device = call.k_new.device();
-  if (call.k_new.size(0) * call.k_new.size(1) == 0) {  // it has no row to write, but the tokens still count
+  const bool has_rows_to_commit = call.committed_length.defined() && call.k_new.size(0) * call.k_new.size(1) > 0;
+  if (call.k_new.numel() == 0 && !has_rows_to_commit) {  // it has nothing to write, but the tokens still count
     if (call.committed_length.defined()) call.committed_length.add_(call.k_new.size(2));
     if (call.end.defined()) call.end.fill_(call.cache.len.offset + call.k_new.size(2));
     return;
   }
   if (device.is_cpu()) return cpu::append(call);
-  if (call.k_new.numel() == 0 && !call.end.defined()) return;
   Operands operands;
   add_operands(operands, call);
   const Plan plan = plan_append(problem_of(call));

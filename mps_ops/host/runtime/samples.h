@@ -94,9 +94,10 @@ class Samples {
                     .end = integers({-1, -1})};
     call.cache.len =
         is_causal_ ? Length{call.cache.is_ring() ? kSlots - 3 : 1} : Length{0, integers({kPageAlignment - 3, 1})};
-    if (!is_causal_) {
-      call.counts = integers({kTokens, 2});
+    if (!is_causal_) call.counts = integers({kTokens, 2});
+    if (!call.cache.is_paged()) {
       call.lags = integers({0, 1});
+      call.oldest = integers({0, 9});
       call.committed_length = integers({-1})[0];
     }
     if (!in_chunks) {

@@ -84,6 +84,7 @@ inline TrialResults try_append(const Variant& variant, Variants variants, Form f
           {"the new lengths", call.end},
           {"the longest length", call.committed_length},
           {"the new lags", call.lags},
+          {"the oldest positions", call.oldest},
           {"the rotated queries", rotated}};
 }
 

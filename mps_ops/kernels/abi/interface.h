@@ -202,7 +202,7 @@ struct AppendParams {
   int capacity;
   int key_columns;
   int value_columns;
-  int has_lags;        // which are taken off `position`
+  int has_lags;        // which are taken off `position`. A ring then also has `oldest`.
   int ends;            // how many batch rows write the position that follows their new tokens
   int committed_rows;  // if not 0, the launch only commits that many lengths
 };

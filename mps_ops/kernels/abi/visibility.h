@@ -115,6 +115,11 @@ FM_FUNC int lag_of(int length, int longest) {
   return int(min_of(int64_t(longest) - length, int64_t(kMaxRingPosition)));
 }
 
+// The first position that a ring still holds, after an append from `position` to `end`. One at 0 starts it anew.
+FM_FUNC int oldest_after(int oldest, int64_t position, int end, int slots) {
+  return max_of(position == 0 ? 0 : oldest, end - slots);
+}
+
 // In a ring the latest tokens win, so that no two threads write one slot.
 FM_FUNC Span tokens_kept(int count, int slots, bool wraps) { return Span{wraps ? max_of(count - slots, 0) : 0, count}; }
 

@@ -39,7 +39,7 @@ FM_FUNC Row<Pointer> row_in(Pointer tensor, const constant Strides& strides, int
     FM_THREAD_POSITION, const constant AppendParams& params, const device Element* k_new, const device Element* v_new,
     const device int* position, device int* lags, const device int* counts, device StoredKey* k_cache,
     device StoredValue* v_cache, device uchar* k_exponents, device uchar* v_exponents, const device int* block_table,
-    const device uchar* cosines, const device uchar* sines, device int* end) {
+    const device uchar* cosines, const device uchar* sines, device int* end, device int* oldest) {
   if (params.committed_rows != 0) {
     if (simdgroup == 0) commit_lengths(end, lags, position, params.committed_rows, lane);
     return;
@@ -49,8 +49,13 @@ FM_FUNC Row<Pointer> row_in(Pointer tensor, const constant Strides& strides, int
   const int head = group.y;
   const int64_t first = read_length(params.position, position, group.z) - (params.has_lags != 0 ? lags[group.z] : 0);
   const int count = checked_count(read_length(params.counts, counts, group.z), params.tokens);
-  if (group.z < params.ends && token + head + int(lane) == 0) end[group.z] = position_after(first, count);
-  if (!tokens_kept(count, params.capacity, params.placement == kSlotInRing).holds(token)) return;
+  const bool wraps = params.placement == kSlotInRing;
+  if (group.z < params.ends && token + head + int(lane) == 0) {
+    const int after = position_after(first, count);
+    end[group.z] = after;
+    if (wraps && params.has_lags != 0) oldest[group.z] = oldest_after(oldest[group.z], first, after, params.capacity);
+  }
+  if (!tokens_kept(count, params.capacity, wraps).holds(token)) return;
   const Destination to = find_destination(params, block_table, group.z, slot_of(params, first, token));
   if (to.slot < 0) return;
 
