@@ -178,9 +178,8 @@ struct AppendCall {
   Rotary rotary = {};      // of the keys
   at::Tensor counts = {};  // as in AttentionCall. A row with a count out of range is dropped, and its end is invalid.
   at::Tensor lags = {};    // undefined, or contiguous int32 [B]: how far each row's position lies before `len`
-  at::Tensor oldest =
-      {};               // like `lags`, and with them in a ring: the first position that each row holds, kept up to date
-  at::Tensor end = {};  // undefined, or contiguous int32 that gets the first rows' positions after their new tokens
+  at::Tensor oldest = {};  // in a ring with `lags`: the first position that each row holds, which is kept up to date
+  at::Tensor end = {};     // undefined, or contiguous int32 that gets the first rows' positions after their new tokens
   at::Tensor committed_length = {};  // an int32 scalar that then gets the largest end, and `lags` each row's distance
 
   Length real_tokens() const { return {counts.defined() ? 0 : int(k_new.size(2)), counts}; }

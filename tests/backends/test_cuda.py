@@ -69,6 +69,15 @@ def test_attention_variants_compile_without_spills(
     assert {spilled_bytes(compile_for_cuda(launch.variant, architecture)) for launch in launches} == {0}
 
 
+@pytest.mark.parametrize("heads", [(32, 8, 128), long_case((64, 8, 64)), long_case((16, 2, 256))], ids=str)
+def test_a_caches_decode_step_compiles_without_spills(compile_for_cuda, heads):
+    q, k = meta(1, heads[0], 1, heads[2], dtype=torch.half), meta(1, heads[1], 4096, heads[2], dtype=torch.half)
+    with tuned("hopper", cores=132):
+        *others, commits_length, has_counts = fa.explain(q, k, k, causal=True).launches[0].variant
+    assert (commits_length, has_counts) == (0, 0)
+    assert spilled_bytes(compile_for_cuda([*others, 1, 1], 90)) == 0
+
+
 SPILLS_UNDER_13_2 = pytest.mark.xfail(torch.version.cuda == "13.2", reason="NVRTC 13.2 spills 16 bytes", strict=True)
 
 

@@ -172,7 +172,7 @@ def test_eager_steps_read_nothing_back(gpu):
         cache(*span(0, 1))
     names = {event.name for event in profile.events()}
     assert "fm_attn::cache_step" in names
-    assert "aten::item" not in names
+    assert not {"aten::item", "aten::cat"} & set(names)  # the lengths are joined to be read
 
 
 def test_length_is_the_truth(device):

@@ -149,8 +149,15 @@ def test_a_missing_file_or_folder_gives_the_usual_error(path):
         fa.KVCache.load(path)
     with pytest.raises(IsADirectoryError):
         fa.KVCache.load(path.parent)
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(FileNotFoundError, match=r"inside'$"):
         filled("growing").save(path / "inside")
+
+
+def test_a_path_may_start_at_home_and_a_private_file_stays_private(path, monkeypatch):
+    monkeypatch.setenv("HOME", str(path.parent))
+    path.touch(0o600)
+    filled("growing").save(f"~/{path.name}")
+    assert (fa.KVCache.load(f"~/{path.name}").num_tokens, path.stat().st_mode & 0o777) == (17, 0o600)
 
 
 def test_a_full_disk_leaves_the_old_file(path):

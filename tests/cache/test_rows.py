@@ -6,9 +6,8 @@ import math
 import pytest
 import torch
 from support import assert_accurate, make_inputs, on_device, same_bits
-from support.caches import poisoned_cache
+from support.caches import Waits, poisoned_cache
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_fm_attn as fa
 
@@ -165,32 +164,19 @@ def test_a_bad_count_on_a_gpu_spoils_its_row_until_a_reset(gpu, kind):
     assert (spoiled, cache.lengths.tolist()) == ([[0, 1, 0], [0, 1, 0], [0, 0, 0]], [31, 1, 18])
 
 
-class Waits(TorchDispatchMode):
-    """Notes each op that makes the host wait for the GPU."""
-
-    def __init__(self):
-        super().__init__()
-        self.ops = []
-
-    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
-        result = op(*arguments, **(keywords or {}))
-        devices = {part.device.type for part in (*arguments, result) if torch.is_tensor(part)}
-        reads_a_value = op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
-        is_upload = (keywords or {}).get("non_blocking") and not result.is_cpu
-        if (reads_a_value and devices != {"cpu"}) or (len(devices) > 1 and not is_upload):
-            self.ops.append(op)
-        return result
-
-
 @KINDS
-def test_serving_never_waits_for_the_gpu(gpu, kind):
+@pytest.mark.parametrize("has_used_length", [False, True])
+def test_serving_never_waits_for_the_gpu(gpu, kind, has_used_length):
     rotary, step, amounts = on_device(ROTARY, gpu), new_rows(2, gpu), torch.tensor([1, 0, 1]).to(gpu)
     cache, prompt = ragged(gpu, **kind), fa.KVCache(1, 3, 64, device=gpu, **kind)
     prompt.append(*new_rows(4, gpu, batch=1)[1:])
 
+    if has_used_length:
+        assert cache.length.shape == ()
+
     def serve():
         cache(*step, counts=[2, 0, 1], **rotary)
-        cache.rollback([1, 0, 1])
+        cache.rollback(amounts if has_used_length else [1, 0, 1])
         cache(*step, counts=amounts, **rotary)
         cache.rollback(amounts)
         cache.reset([1])
@@ -224,6 +210,36 @@ def test_one_graph_serves_while_rows_leave_and_join(device, kind):
         rows, counts = new_rows(2, device), torch.tensor(counts).to(device)
         torch.testing.assert_close(step(*rows, counts=counts), twin(*rows, counts=counts, **rotary))
     assert (backend.frame_count, [buffer.data_ptr() for buffer in cache.buffers()]) == (1, addresses)
+
+
+def test_a_compiled_call_takes_lists_that_change():
+    torch.compiler.reset()
+    cache = ragged(capacity=60)
+    cache.append(*new_rows(5)[1:])
+    rollback = torch.compile(lambda n: cache.rollback(n), fullgraph=True)
+    for amounts in ([1, 0, 2], [0, 2, 0], [2, 2, 2], 1):
+        rollback(amounts)
+    assert cache.lengths.tolist() == [21, 0, 7]
+
+
+def test_a_bad_index_on_a_gpu_spoils_a_row_of_an_equal_batch_for_good(gpu):
+    cache = poisoned_cache(3, 3, 64, sliding_window=3, device=gpu)
+    cache.reorder(torch.tensor([0, 7, 1]).to(gpu))
+    assert cache(*new_rows(9, gpu)).isnan().flatten(1).float().mean(1).tolist() == [0, 1, 0]
+
+
+def test_the_length_may_serve_as_counts(device):
+    cache, step = poisoned_cache(3, 3, 64, device=device), new_rows(9, device)
+    cache.append(*new_rows(4, device)[1:])
+    twin = copy.deepcopy(cache)
+    assert same_bits(cache(*step, counts=cache.length), twin(*step, counts=[4] * 3))
+
+
+def test_one_row_may_be_an_int_and_counts_may_be_bools():
+    cache = ragged()
+    cache.reset(0)
+    cache(*new_rows(1), counts=torch.tensor([True, False, True]))
+    assert cache.lengths.tolist() == [1, 0, 8]
 
 
 def test_an_exported_step_takes_counts():

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from support import assert_accurate, make_inputs, needs_jit_trace, same_bits
-from support.caches import as_stored, pickled, poisoned_cache
+from support.caches import Waits, as_stored, pickled, poisoned_cache
 
 import torch_fm_attn as fa
 from torch_fm_attn import reference
@@ -133,14 +133,13 @@ def test_a_caller_who_reads_the_length_makes_no_step_wait(gpu, kind):
     filled = Filled(kind, tokens=1)
     cache, filled.device = filled.cache.to(gpu), gpu
     steps = [filled.span(0, tokens) for tokens in (1, 30, 1, 3)]
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with Waits() as waits:
         for q, k, v in steps:
             last = cache.length + (q.shape[2] - 1)
             cache(q, k, v)
             cache.attend(q[:, :, -1:])
             cache.reorder([1, 0])
-    items = [event for event in profile.events() if event.name == "aten::item" and event.cpu_parent is None]
-    assert (len(items), last.item()) == (0, 35)
+    assert (waits.ops, last.item()) == ([], 35)
 
 
 @KINDS

@@ -60,6 +60,17 @@ def test_edits_and_crops_are_saved(kind, path):
         assert found[0].shape[2] == 7 and torch.equal(found[1], expected[1])
 
 
+@pytest.mark.parametrize(("saved", "loaded"), [(None, 60), (31, None), (31, 60)])
+def test_another_capacity_and_dtype(saved, loaded, path):
+    model, tokens = ours("gemma2"), torch.randint(2, VOCABULARY, (1, 33))
+    expected = generated_logits(model, {"input_ids": tokens}, 5)
+    prompted(copy.deepcopy(model).half(), tokens[:, :30], capacity=saved).save(path)
+    cache = hf.Cache.load(path, model.config, dtype=torch.float32, capacity=loaded)
+    found = generated_logits(model, {"input_ids": tokens}, 5, past_key_values=cache)
+    assert cache.max_cache_len == (loaded or -1)
+    torch.testing.assert_close(found[0], expected[0], rtol=0, atol=0.02 * expected.abs().max().item())
+
+
 def test_an_unused_cache(path):
     config = ours("gemma2").config
     hf.Cache(config, 9).save(path)

@@ -3,10 +3,28 @@
 import io
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_fm_attn as fa
 from torch_fm_attn import reference
 from torch_fm_attn._kv_cache.rows import formats_of
+
+
+class Waits(TorchDispatchMode):
+    """Notes each op that makes the host wait for the GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+        result = op(*arguments, **(keywords or {}))
+        devices = {part.device.type for part in (*arguments, result) if torch.is_tensor(part)}
+        reads_a_value = op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
+        is_upload = (keywords or {}).get("non_blocking") and not result.is_cpu
+        if (reads_a_value and devices != {"cpu"}) or (len(devices) > 1 and not is_upload):
+            self.ops.append(op)
+        return result
 
 
 def poisoned_cache(*sizes, **kind):

@@ -43,7 +43,8 @@ class CacheBatch(CacheState):
         if self.sliding_window:
             ring = Ring(self.sliding_window, self._slots(), lengths, oldest)
             is_possible = is_possible & ring.holds_window_of(kept)
-        for row in (~is_possible & (lengths >= 0)).nonzero().flatten().tolist() if exact else ():
+        if exact and (refused := (~is_possible & (lengths >= 0)).nonzero().flatten().tolist()):
+            row = refused[0]
             self._refuse_rollback(row, int(amounts[row]), int(lengths[row]), int(oldest[row]))
         self._set_lengths(kept.where(is_possible, -1), oldest, known)
 
@@ -56,7 +57,7 @@ class CacheBatch(CacheState):
             f"n is {n}, but the ring's capacity of {self._slots()} allows a rollback of only {longest} in {holder}"
         )
 
-    def reset(self, rows: Sequence[int] | Tensor | None = None) -> None:
+    def reset(self, rows: int | Sequence[int] | Tensor | None = None) -> None:
         """Empties those batch rows, or all of them, and keeps the buffers."""
         is_eager, batch = self._is_eager(), self._batch()
         if rows is None:
@@ -64,7 +65,10 @@ class CacheBatch(CacheState):
             if is_eager:
                 self._note_empty()
             return
-        indices, known = row_indices("rows", rows, batch, is_eager), self._known_without_waiting()
+        indices, known = (
+            row_indices("rows", [rows] if isinstance(rows, int) else rows, batch, is_eager),
+            self._known_without_waiting(),
+        )
         lengths, oldest = self._lengths_and_oldest(_if_exact(known, indices))
         is_chosen = _matches(indices, lengths).any(1)
         self._set_lengths(lengths.masked_fill(is_chosen, 0), oldest.masked_fill(is_chosen, 0), known)
@@ -74,26 +78,29 @@ class CacheBatch(CacheState):
 
         Another number of indices becomes the batch size. That moves the buffers, so a graph cannot do it.
         """
+        self._reorder(indices, is_trusted=False)
+
+    def _reorder(self, indices: Sequence[int] | Tensor, is_trusted: bool) -> None:
         is_eager, batch = self._is_eager(), self._batch()
         chosen = row_indices("indices", indices, batch, is_eager)
         if len(chosen) != batch and not is_eager:
             raise ValueError(f"indices has {len(chosen)} entries, but a graph must keep the batch size, {batch}")
-        known = self._known_without_waiting(exact=False)
-        are_equal = known is not None and known.are_equal
-        known = self._host.current(self._counter(), exact=True) if known else None
+        known = self._known_without_waiting()
+        keeps_lengths = is_eager and self._has_equal_rows() and (is_trusted or isinstance(chosen, list))
         choice = stored.Choice.of(on_device(chosen, self.keys.device), batch)
         if len(chosen) == batch:
             # Copying the free slots too costs less than a wait for the lengths.
-            targets = [part[:, :, : max(known.longest, 0) if known else None] for part in self._rows().values()]
+            live = self._host.current(self._counter(), exact=True) if known else None
+            targets = [part[:, :, : max(live.longest, 0) if live else None] for part in self._rows().values()]
             sources = [choice.of_rows(part) for part in targets]
-            if are_equal:
+            if keeps_lengths:
                 copy_all(targets, sources)
             else:
                 self._set_lengths(*self._reordered_lengths(known, chosen), known, targets, sources)
             return
         with torch.inference_mode(False):
             buffers = {name: choice.of_rows(part) for name, part in self._rows().items()}
-            if are_equal:
+            if keeps_lengths:
                 self._resize_equal_batch(len(chosen), buffers)
             else:
                 self._set_batch(*self._reordered_lengths(known, chosen), known, buffers)
@@ -103,16 +110,18 @@ class CacheBatch(CacheState):
         choice = stored.Choice.of(on_device(indices, lengths.device), len(lengths))
         return lengths[choice.indices].where(choice.is_valid, -1), oldest[choice.indices]
 
-    def copy_rows(self, rows: Sequence[int] | Tensor, source: CacheState) -> None:
+    def copy_rows(self, rows: int | Sequence[int] | Tensor, source: CacheState) -> None:
         """Makes row `rows[i]` a copy of row i of another cache. A source with one row goes to all of `rows`.
 
         The source must have the same heads, window, dtype and number formats. It may have any capacity and device.
         """
         is_eager, device = self._is_eager(), self.keys.device
         self._require_same_kind(source)
-        indices = row_indices("rows", rows, self._batch(), is_eager)
+        indices = row_indices("rows", [rows] if isinstance(rows, int) else rows, self._batch(), is_eager)
         if source._batch() not in (1, len(indices)):
-            raise ValueError(f"source has {source._batch()} rows, but it must have 1, or {len(indices)} as rows does")
+            raise ValueError(f"source has {source._batch()} rows, but it must have one, or one for each entry of rows")
+        if source._grows and not is_eager:
+            raise ValueError("source is a growing KVCache, which cannot be part of a graph: give it a capacity")
         if isinstance(indices, list) and len(set(indices)) < len(indices):
             raise ValueError(f"rows is {indices}, but it must not name a row twice")
         if len(indices) == 0:
@@ -169,3 +178,11 @@ class CacheBatch(CacheState):
         if self.sliding_window and slots != source._slots():
             return [stored.in_ring_of(slots, part, *source._lengths_and_oldest(None)) for part in parts]
         return [part[:, :, : min(theirs.longest, slots) if theirs else slots] for part in parts]
+
+
+def reorder_beams(cache: CacheBatch, indices: Tensor) -> None:
+    """`reorder`, for a caller that needs the length on the host at every step.
+
+    Indices on a GPU then leave equal rows equal, and a bad one only fills its row's keys and values with NaN.
+    """
+    cache._reorder(indices, is_trusted=True)

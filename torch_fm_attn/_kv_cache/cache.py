@@ -138,11 +138,14 @@ class KVCache(CacheBatch):
     def view(self) -> KVView:
         """The cache's own buffers, to be read. Head sizes are padded with zeros to a multiple of 8."""
         buffers, is_ring = self._buffer_table(), bool(self.sliding_window)
-        known = None if torch.compiler.is_compiling() else self._host.current(buffers["length"])
-        is_one_length = known and known.are_equal
         exponents, lengths = (buffers["key_exponents"], buffers["value_exponents"]), buffers["length"]
         return KVView(
-            buffers["keys"], buffers["values"], lengths if is_one_length else self.lengths, None, is_ring, *exponents
+            buffers["keys"],
+            buffers["values"],
+            lengths if self._has_equal_rows() else self.lengths,
+            None,
+            is_ring,
+            *exponents,
         )
 
     def recent(self, n: int | None = None, k: Tensor | None = None, v: Tensor | None = None) -> KVView:
@@ -264,10 +267,10 @@ class KVCache(CacheBatch):
         for name, check in _ROTARY.items():
             if (value := given.pop(name, None)) is not None:
                 own[name] = check(name, value)
-        if self._is_padded and "rotary_cos" in own and 2 * sum(own["rotary_cos"].shape[1:2]) > self.head_dim:
-            raise ValueError(
-                f"rotary_cos has {own['rotary_cos'].shape[1]} pairs, but the head size is only {self.head_dim}"
-            )
+        if self._is_padded and "rotary_cos" in own and own["rotary_cos"].dim() == 2:  # the op sees the padded size
+            pairs = own["rotary_cos"].shape[1]
+            if 2 * pairs > self.head_dim:
+                raise ValueError(f"rotary_cos has {pairs} pairs, but the head size is only {self.head_dim}")
         return wants_lse, option_arguments(given, q) | own
 
     def _finished(self, out: Tensor, lse: Tensor | None, is_held: Tensor | None) -> Any:
@@ -326,12 +329,15 @@ class KVCache(CacheBatch):
             row = after.lengths.index(after.longest) if after.lags else 0
             length = known.lengths[row] if known.lags else known.longest
             bound = limit if self.sliding_window else f"its capacity of {limit}"
+            if length > limit:
+                raise ValueError(
+                    f"{self._name_of_row(row)} has passed {bound} inside a graph: roll it back or reset it"
+                )
             raise ValueError(
                 f"{self._name_of_row(row)} holds {length} tokens, so {after.longest - length} more would pass {bound}"
             )
-        needed = known.after(
-            tokens, counts
-        ).longest  # for counts on a GPU, enough that the next step need not read them
+        # For counts on a GPU this is their bound, so that the next step need not read them.
+        needed = known.after(tokens, counts).longest
         if self._grows and needed > self._slots():
             self._resize(rows.grown_capacity(needed), known)
         try:

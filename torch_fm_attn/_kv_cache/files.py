@@ -99,26 +99,29 @@ def write(path: FilePath, layers: list[SavedLayer | None], model: dict[str, Any]
     }
     description = json.dumps({"model": model, "layers": [layer and layer.settings for layer in layers]})
     metadata = {"format": FORMAT, "version": str(FORMAT_VERSION), "description": description}
-    target = Path(path).resolve()
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as folder:
-        draft = Path(folder) / target.name
-        draft.touch()
-        usual_mode = draft.stat().st_mode  # safetensors makes a file that only its owner can read
-        try:
+    target = Path(path).expanduser().resolve()
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as folder:
+            draft = Path(folder) / target.name
+            draft.touch()
+            mode = (target if target.exists() else draft).stat().st_mode  # safetensors would set its own
             save_file(tensors, draft, metadata | {"crc32": _checksum(description, tensors)})
-        except SafetensorError as error:
-            raise OSError(f"{path} could not be written: {error}") from error
-        draft.chmod(usual_mode)
-        with draft.open("rb") as written:
-            os.fsync(written.fileno())
-        draft.replace(target)
+            with draft.open("rb") as written:
+                os.fsync(written.fileno())
+            draft.chmod(mode)
+            draft.replace(target)
+    except SafetensorError as error:
+        raise OSError(f"{path} could not be written: {error}") from error
+    except OSError as error:  # which would name the draft
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
 def read(path: FilePath) -> tuple[list[SavedLayer | None], dict[str, Any] | None]:
     """Gives what `write` took."""
     from safetensors import SafetensorError, safe_open
 
-    Path(path).open("rb").close()  # for the usual OSError
+    path = Path(path).expanduser()
+    path.open("rb").close()  # for the usual OSError
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}

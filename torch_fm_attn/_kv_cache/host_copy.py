@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._compat.pytorch import version_of
@@ -75,8 +76,8 @@ class HostCopy:
         """Waits for the device. A meta or fake tensor has no value, so there the copy stands."""
         if counter.untyped_storage().device.type == "meta":
             return self.last if self.last.lags else Known(self.last.longest, (0,) * len(lags), (0,) * len(lags))
-        longest = int(counter)
-        return Known.of([longest - lag for lag in lags.tolist()], oldest.tolist(), longest)
+        longest, *others = torch.cat([counter[None], lags, oldest]).tolist()
+        return Known.of([longest - lag for lag in others[: len(lags)]], others[len(lags) :], longest)
 
     def note(self, counter: Tensor, known: Known) -> Known:
         self.noted = (counter, version_of(counter), known)

@@ -31,16 +31,16 @@ def _integers(name: str, given: Any, is_eager: bool) -> Integers:
 
 
 def _within(name: str, values: Integers, maximum: int | None, reason: str = "") -> Integers:
-    for value in () if isinstance(values, Tensor) else values:
-        if value < 0 or (maximum is not None and value > maximum):
-            allowed = "at least 0" if maximum is None else f"from 0 to {maximum}{reason}"
-            raise ValueError(f"{name} is {values}, but each must be {allowed}")
+    if isinstance(values, list) and any(value < 0 or (maximum is not None and value > maximum) for value in values):
+        allowed = "at least 0" if maximum is None else f"from 0 to {maximum}{reason}"
+        raise ValueError(f"{name} is {values}, but each must be {allowed}")
     return values
 
 
 def for_each_row(name: str, given: Any, batch: int, is_eager: bool, tokens: int | None = None) -> Integers:
     """Token counts, of at most `tokens`. One number stands for all rows."""
     if isinstance(given, Tensor):
+        given = given.int() if given.dtype == torch.bool else given  # as in `counts=is_active`
         given = given.expand(batch) if given.dim() == 0 else given
     elif not isinstance(given, Iterable):
         given = [integer(name, given, "an int, a sequence of ints or an integer tensor")] * batch
@@ -58,10 +58,12 @@ def on_device(values: Integers, device: torch.device) -> Tensor:
     """It never waits for the GPU."""
     if isinstance(values, Tensor):
         return values.to(device)
-    if values and all(value == values[0] for value in values):  # a CUDA graph can hold this, but no copy from the host
-        return torch.full((len(values),), values[0], dtype=torch.int64, device=device)
     if torch.compiler.is_compiling():
         return torch.tensor(values, dtype=torch.int64, device=device)
+    if len(set(values)) == 1:
+        return torch.full((len(values),), values[0], dtype=torch.int64, device=device)
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise ValueError(f"a CUDA graph cannot hold the list {values}: pass a tensor on the device")
     return uploaded(torch.tensor(values, dtype=torch.int64, device="cpu"), device)
 
 

@@ -268,15 +268,21 @@ class CacheState(BufferModule):
             raise ValueError("the cache's buffers cannot move inside a graph")
         return known
 
-    def _known_without_waiting(self, exact: bool = True) -> Known | None:
-        """For a call that refuses no length. It waits only to take in a write to `length`, which a ring must notice."""
+    def _known_without_waiting(self) -> Known | None:
+        """For a call that refuses no length. It waits only once after a write to `length`, which a ring must notice."""
         if not self._is_eager() or self._host.in_graph:
             return None
-        return self._host.current(self._counter(), exact) or self._read()
+        known = self._host.current(self._counter()) or self._read()
+        return self._host.current(self._counter(), exact=True) or Known(known.longest)
+
+    def _has_equal_rows(self) -> bool:
+        """As far as the host knows without a wait. An uncounted write to `length` leaves them equal."""
+        known = None if is_compiling() else self._host.current(self._counter())
+        return known is not None and known.are_equal
 
     def _read_valid(self) -> Known:
         if (known := self._read()).longest < 0:
-            raise ValueError("the cache's length is negative, as after too long a rollback in a graph: reset() it")
+            raise ValueError("the cache's length is negative, as after a bad count, index or rollback: reset() it")
         return known
 
     def _read(self) -> Known:

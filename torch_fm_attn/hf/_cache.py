@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from types import SimpleNamespace
+from types import EllipsisType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -104,19 +104,27 @@ class Cache(transformers.Cache):
         files.write(path, [_files.saved(layer) for layer in self.layers], model)
 
     @classmethod
-    def load(cls, path: files.FilePath, config: Any, *, device: torch.device | str | None = None) -> "Cache":
-        """Reads what `save` wrote, with its capacity and `quantize`, onto `device` or else the default one."""
+    def load(
+        cls,
+        path: files.FilePath,
+        config: Any,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        capacity: int | EllipsisType | None = ...,
+    ) -> "Cache":
+        """Reads what `save` wrote, onto `device` or else the default one. The other two default to the saved ones."""
         layers, model = files.read(path)
         if model is None:
             raise ValueError(f"{path} holds one layer's cache: load it with KVCache.load")
-        cache = cls(config, model["capacity"], model["quantize"])
+        cache = cls(config, model["capacity"] if capacity is ... else capacity, model["quantize"])
         for name, size in _files.shape_of(cache._config, cache.layers).items():
             if (saved := model["shape"].get(name)) != size:
                 raise ValueError(f"{path} is for a model with {name}={saved}, but this one has {size}")
         _files.require_storable(cache.layers)
         for layer, contents in zip(cache.layers, layers, strict=True):
             if contents is not None:
-                _files.restore(layer, contents, device, path)
+                _files.restore(layer, contents, device, dtype, path)
         return cache
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:

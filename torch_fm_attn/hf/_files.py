@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import torch
+
 from .._kv_cache.cache import KVCache
 from .._kv_cache.files import FilePath, SavedLayer, restored, saved_layer
 from ._growing_layer import GrowingLayer
+from ._ring_layer import RingLayer
 from ._store_layers import StoreLayer
 
 # The fields of a config that decide the shapes of its cached rows.
@@ -23,6 +26,9 @@ def shape_of(config: Any, layers: list[Any]) -> dict[str, Any]:
     windows = [getattr(layer, "sliding_window", None) for layer in layers]
     fields = config.to_dict()
     sizes = {name: fields.get(config.attribute_map.get(name, name)) for name in _SIZES}
+    if isinstance(heads := sizes["num_attention_heads"], int):  # a config may leave these two to be implied
+        sizes["num_key_value_heads"] = sizes["num_key_value_heads"] or heads
+        sizes["head_dim"] = sizes["head_dim"] or (sizes["hidden_size"] or 0) // heads
     return {"num_layers": len(layers), **sizes, "sliding_windows": windows}
 
 
@@ -37,8 +43,11 @@ def saved(layer: GrowingLayer | StoreLayer) -> SavedLayer | None:
     return None if store is None else saved_layer(store)
 
 
-def restore(layer: GrowingLayer | StoreLayer, contents: SavedLayer, device: Any, path: FilePath) -> None:
-    store = restored(KVCache, contents, device)
+def restore(
+    layer: GrowingLayer | StoreLayer, contents: SavedLayer, device: Any, dtype: torch.dtype | None, path: FilePath
+) -> None:
+    capacity = ... if isinstance(layer, RingLayer) else getattr(layer, "capacity", None)
+    store = restored(KVCache, contents, device, capacity).to(dtype=dtype)
     kind = getattr(layer, "sliding_window", None), getattr(layer, "quantize", None)
     if len(set(contents.settings["lengths"])) > 1 or (store.sliding_window, store.quantize) != kind:
         raise ValueError(f"{path} has a layer that does not fit its own description, or whose rows differ in length")

@@ -12,6 +12,7 @@ from .._dispatch.arguments import autocast_dtype
 from .._dispatch.inference_only import depending_on
 from .._dispatch.kv_view import KVView
 from .._extension.limits import MAX_HEAD_SIZE
+from .._kv_cache.batch import reorder_beams
 from .._kv_cache.cache import KVCache
 from .._kv_cache.rows import Quantize, dequantized
 from .._kv_cache.state import counter_of, dtype_of
@@ -240,7 +241,7 @@ class StoreLayer(CacheLayerMixin):
         if self.is_initialized:
             self.write_back()
             keys = self.store.keys
-            self.store.reorder(beam_idx)
+            reorder_beams(self.store, beam_idx)
             if self.store.keys is not keys:
                 self._mark_static()
 

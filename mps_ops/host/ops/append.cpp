@@ -25,8 +25,9 @@ Rotary checked_rotary(Argument rows, const OptionalTensor& rotary_cos, const Opt
                    dtype_of(rows.tensor));
   TORCH_CHECK_VALUE(
       cosines.numel() > 0 && 2 * cosines.size(1) <= rows.tensor.size(3) && cosines.size(0) <= kMaxRingPosition,
-      "rotary_cos has shape ", cosines.sizes(), ", but it must have a position, and from 1 to ",
-      rows.tensor.size(3) / 2, " pairs for ", rows.name, "'s head size");
+      "rotary_cos has shape ", cosines.sizes(), ", but it must be [positions, pairs], with a position and from 1 to ",
+      rows.tensor.size(3) / 2, " pairs for ", rows.name,
+      "'s head size. Of a table that holds each angle twice, pass half");
   return {cosines, sines, is_interleaved, step};
 }
 

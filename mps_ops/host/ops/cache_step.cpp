@@ -22,6 +22,11 @@ struct Step {
   std::optional<int64_t> known_length = given.take<std::optional<int64_t>>();
   int64_t sliding_window = given.take<int64_t>();  // 0 unless it is a ring
 
+  // The step writes `length` while its kernels still read their other arguments.
+  at::Tensor apart_from_length(const at::Tensor& given) const {
+    return given.defined() && given.is_alias_of(length) ? given.clone() : given;
+  }
+
   StoredArgument stored_k() const { return {{"the cache", keys}, k_exponents}; }
   StoredArgument stored_v() const { return {{"the value cache", values}, v_exponents}; }
 };
@@ -77,9 +82,7 @@ AttentionCall checked_attention(const Step& step, Options options, const at::Ten
   kv.len.per_row = end;
   kv.expected_len = step.known_length;
   kv.start = checked_kv_start(options, q.tensor);
-  if (kv.start.per_row.defined() && kv.start.per_row.is_alias_of(step.length)) {
-    kv.start.per_row = kv.start.per_row.clone();  // the step is about to write it
-  }
+  kv.start.per_row = step.apart_from_length(kv.start.per_row);
 
   options.causal = true;
   if (step.sliding_window) {
@@ -134,7 +137,7 @@ Results cache_step(Arguments& arguments) {
   AppendCall append = checked_append({"k", k}, {"v", v}, step.stored_k(), step.stored_v(), step.sliding_window);
   append.cache.len.per_row = append.committed_length = step.length;
   append.rotary = checked_tables(step, options, {"k", k});
-  append.counts = checked_counts(options, {"k", k});
+  append.counts = step.apart_from_length(checked_counts(options, {"k", k}));
   append.lags = lags;
   append.oldest = oldest;
   append.end = next_length;

@@ -152,6 +152,10 @@ Launch main_launch(Plan& plan, ChosenKernel kernel, const AttentionProblem& prob
 
 Plan plan_attention(const AttentionProblem& problem, const Target& target, Plan plan) {
   Launch attend = main_launch(plan, choose_kernel(problem, target), problem, target);
+  if (problem.constants.commits_length && loading_simdgroups(attend.variant.library)) {  // it has no register to spare
+    attend.variant.constants.commits_length = false;
+    plan = with_commit(std::move(plan));
+  }
   const bool merges = plan.splits > 1 && !problem.returns_splits;
   const std::optional<Launch> merge =
       merges ? std::optional(merge_through_scratch(plan, attend, problem, target)) : std::nullopt;

@@ -47,7 +47,7 @@ Plan plan_reduce(const ReduceProblem& problem, Variants on_trial = {});
 Plan plan_append(const AppendProblem& problem);
 Plan plan_probe();
 
-// Where no attention follows to commit the new lengths, a second launch of kv_append does.
+// Where the attention does not commit the new lengths, a second launch of kv_append does.
 Plan with_commit(Plan appending);
 
 }  // namespace fm

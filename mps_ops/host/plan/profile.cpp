@@ -45,7 +45,7 @@ const Profile& apple_profile() {
           {2, 256,    8,           {8, 4, 16, 2, 128,  6, 64, kInRegisters, 4}},
           {4,  64,   16,           {8, 2, 16, 2, 128, 12, 64, kInRegisters}},
           {4, 128,   16,           {8, 4, 16, 2, 128,  6, 64, kInRegisters, 2}},
-          // More rows keep the ALUs busy with one wave. Up to a head size of 256, ptxas spills nothing in these.
+          // More rows keep the ALUs busy with one wave.
           {2,  64, kAny,           {8, 4, 32, 2, 128, 3, 128, kInRegisters}},
           {2, 128, kAny,           {8, 4, 32, 2, 128, 3, 128, kInRegisters}},
           {2, 256, kAny,           {8, 4, 16, 2, 128, 3, 128, kInRegisters, 2}},

@@ -84,7 +84,8 @@ struct Results {
   }
 };
 
-// Whether this SIMD-group is the one that commits the lengths of a cache's step.
+// Whether this SIMD-group is the one that commits the lengths of a cache's step. It does so last, when registers are
+// free.
 FM_FUNC bool commits_here(const constant AttentionParams& params, uint3 group_in_dispatch, uint simdgroup) {
   const Group group = place_in_grid(params.origin, group_in_dispatch);
   return commits_length != 0 && (group.x | group.y | group.z | int(simdgroup)) == 0;

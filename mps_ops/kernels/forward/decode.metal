@@ -5,8 +5,6 @@
 [[kernel, max_total_threads_per_threadgroup(FM_THREAD_BOUND)]] void decode(FM_THREAD_POSITION, FM_ATTENTION_ARGUMENTS) {
   FM_THREADGROUP_STORAGE(MergeArea, merge_area);
   const uint thread_index = simdgroup * uint(kSimdWidth) + lane;
-  if (commits_here(params, group_in_dispatch, simdgroup))
-    commit_lengths(committed_length, lags, kv_len, params.batch, lane);
   const Work work = find_work(params, FM_OPTIONAL_INPUTS, group_in_dispatch, lane, kSplitAlignment);
   if (work.rows.size() == 0) return;
   const Place place = find_place(simdgroup, lane);
@@ -45,4 +43,6 @@
   if (place.lane_group == 0 && place.partition.index_in_group() < kHeldRows && own_row < work.rows.end) {
     results.store_stats(work, own_row, result);
   }
+  if (commits_here(params, group_in_dispatch, simdgroup))
+    commit_lengths(committed_length, lags, kv_len, params.batch, lane);
 }

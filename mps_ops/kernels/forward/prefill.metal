@@ -6,8 +6,6 @@
 [[kernel, max_total_threads_per_threadgroup(FM_THREAD_BOUND)]] void prefill(FM_THREAD_POSITION,
                                                                             FM_ATTENTION_ARGUMENTS) {
   FM_THREADGROUP_STORAGE(StagingArea, staging);
-  if (commits_here(params, group_in_dispatch, simdgroup))
-    commit_lengths(committed_length, lags, kv_len, params.batch, lane);
   const Work work = find_work(params, FM_OPTIONAL_INPUTS, group_in_dispatch, lane, kTileKeys);
   if (work.rows.size() == 0) return;
   KeyValueStream stream(staging, work, work.key_rows(k), work.value_rows(v), simdgroup, lane);
@@ -37,4 +35,6 @@
 
   stream.finish(softmax.output);
   if (stream.has_rows) softmax.store(Results{out, row_max, denominator}, work, place);
+  if (commits_here(params, group_in_dispatch, simdgroup))
+    commit_lengths(committed_length, lags, kv_len, params.batch, lane);
 }
