@@ -27,35 +27,36 @@ def _matches(rows: Integers, lengths: Tensor) -> Tensor:
 class CacheBatch(CacheState):
     def rollback(self, n: int | Sequence[int] | Tensor) -> None:
         """Forgets the last n tokens of every row, or `n[b]` of row b."""
-        counter, is_eager = self._counter(), self._is_eager()
-        n = integer_in("n", n, 0) if isinstance(n, int) else n
-        amounts = for_each_row("n", n, self._batch(), is_eager)
+        amounts = for_each_row("n", integer_in("n", n, 0) if isinstance(n, int) else n, self._batch(), self._is_eager())
         known = self._known_without_waiting() if isinstance(amounts, Tensor) else self._known(exact=True)
-        if known and isinstance(n, int) and not self.sliding_window and known.are_equal and n <= known.longest:
-            self._host.note(counter.sub_(n), known.after(-n, None))
-            return
-        if known and known.lags is None and isinstance(amounts, list) and max(amounts, default=0) > known.longest:
-            known = self._known_rows()
-        exact = _if_exact(known, amounts)
-        lengths, oldest = self._lengths_and_oldest(exact)
+        if known and isinstance(amounts, list):
+            if known.lags is None and max(amounts, default=0) > known.longest:
+                known = self._read_valid()
+            if known.lags is not None:
+                return self._roll_back_known(known, amounts)
+        lengths, oldest = self._lengths_and_oldest(None)
         kept = lengths - on_device(amounts, lengths.device)
         is_possible = (kept >= 0) & (kept <= lengths)
         if self.sliding_window:
-            ring = Ring(self.sliding_window, self._slots(), lengths, oldest)
-            is_possible = is_possible & ring.holds_window_of(kept)
-        if exact and (refused := (~is_possible & (lengths >= 0)).nonzero().flatten().tolist()):
-            row = refused[0]
-            self._refuse_rollback(row, int(amounts[row]), int(lengths[row]), int(oldest[row]))
+            is_possible = is_possible & Ring(self.sliding_window, self._slots(), lengths, oldest).holds_window_of(kept)
         self._set_lengths(kept.where(is_possible, -1), oldest, known)
 
-    def _refuse_rollback(self, row: int, n: int, length: int, oldest: int) -> None:
-        holder = self._name_of_row(row)
-        if n > length or not self.sliding_window:
-            raise ValueError(f"n is {n}, but {holder} holds only {length} tokens")
-        longest = length - oldest - self.sliding_window + 1
-        raise ValueError(
-            f"n is {n}, but the ring's capacity of {self._slots()} allows a rollback of only {longest} in {holder}"
-        )
+    def _roll_back_known(self, known: Known, amounts: list[int]) -> None:
+        rings = self._rings(known) if self.sliding_window else []
+        for row, (length, n) in enumerate(zip(known.lengths, amounts, strict=True)):
+            if 0 <= length < n:
+                raise ValueError(f"n is {n}, but {self._name_of_row(row)} holds only {length} tokens")
+            if rings and length >= 0 and not (ring := rings[row]).holds_window_of(length - n):
+                raise ValueError(
+                    f"n is {n}, but the ring's capacity of {ring.slots} allows a rollback of only "
+                    f"{length - ring.first_held() - ring.window + 1} in {self._name_of_row(row)}"
+                )
+        if len(set(amounts)) == 1:  # the lags stay, so one small write does it
+            oldest = tuple(ring.first_held() for ring in rings) or known.oldest
+            self._host.note(self._counter().sub_(amounts[0]), Known(known.longest - amounts[0], known.lags, oldest))
+        else:
+            lengths, held_from = self._lengths_and_oldest(known)
+            self._set_lengths(lengths - on_device(amounts, lengths.device), held_from, known)
 
     def reset(self, rows: int | Sequence[int] | Tensor | None = None) -> None:
         """Empties those batch rows, or all of them, and keeps the buffers."""

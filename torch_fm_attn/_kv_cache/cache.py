@@ -85,9 +85,10 @@ class KVCache(CacheBatch):
         """
         if not self._takes_as_they_are(k, k, v):
             k, v = self._as_stored("k", k), self._as_stored("v", v)
-        is_plain = counts is rotary_cos is rotary_sin is None and rotary_interleaved is False
-        rotary = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin, "rotary_interleaved": rotary_interleaved}
-        self._step(None, k, v, {} if is_plain else {"counts": counts, **rotary})
+        options: dict[str, Any] = {} if counts is None else {"counts": counts}
+        if rotary_cos is not None or rotary_sin is not None or rotary_interleaved is not False:
+            options |= {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin, "rotary_interleaved": rotary_interleaved}
+        self._step(None, k, v, options)
 
     def attend(self, q: Tensor, **options: Any) -> Any:
         """Attends q [B, H, T, D], the last T tokens appended.
@@ -215,7 +216,7 @@ class KVCache(CacheBatch):
     def _step(self, q: Any, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
         """Without q it only appends."""
         buffers, window, tokens = self._buffer_table(), self.sliding_window, k.shape[2]
-        counts = self._counts_in(options, tokens) if options else None
+        counts = self._counts_in(options, tokens) if "counts" in options else None
         known = self._known()
         if known is None:
             return self._run_step(q, k, v, options, counts, None)
@@ -263,15 +264,22 @@ class KVCache(CacheBatch):
         wants_lse = "return_lse" in given and flag("return_lse", given.pop("return_lse"))
         if self._is_padded and given.get("scale") is None and padded_size(self.head_dim) != self.head_dim:
             given["scale"] = self.head_dim**-0.5  # not the padded size's
-        own: dict[str, Any] = {} if counts is None else {"counts": on_device(counts, self._lags.device)}
-        for name, check in _ROTARY.items():
-            if (value := given.pop(name, None)) is not None:
-                own[name] = check(name, value)
-        if self._is_padded and "rotary_cos" in own and own["rotary_cos"].dim() == 2:  # the op sees the padded size
-            pairs = own["rotary_cos"].shape[1]
-            if 2 * pairs > self.head_dim:
-                raise ValueError(f"rotary_cos has {pairs} pairs, but the head size is only {self.head_dim}")
-        return wants_lse, option_arguments(given, q) | own
+        own = {} if counts is None else {"counts": on_device(counts, self._buffer_table()["_lags"].device)}
+        if "rotary_cos" in given or "rotary_sin" in given or "rotary_interleaved" in given:
+            own |= self._rotary_in(given)
+        named = option_arguments(given, q)
+        return wants_lse, named | own if own else named
+
+    def _rotary_in(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Takes them out of the options."""
+        given = {name: options.pop(name, None) for name in _ROTARY}
+        rotary: dict[str, Any] = {
+            name: _ROTARY[name](name, value) for name, value in given.items() if value is not None
+        }
+        table = rotary.get("rotary_cos")
+        if self._is_padded and table is not None and table.dim() == 2 and 2 * table.shape[1] > self.head_dim:
+            raise ValueError(f"rotary_cos has {table.shape[1]} pairs, but the head size is only {self.head_dim}")
+        return rotary
 
     def _finished(self, out: Tensor, lse: Tensor | None, is_held: Tensor | None) -> Any:
         out = trimmed(out, self.value_dim) if self._is_padded else out
@@ -283,9 +291,9 @@ class KVCache(CacheBatch):
     def _may_refuse(self, ring_queries: int | Integers | None, after: Known, options: dict[str, Any]) -> bool:
         """Whether the call could be refused at those lengths, in which case the device must have the last word."""
         mask, table = options.get("mask"), options.get("rotary_cos")
-        if isinstance(mask, Tensor) and mask.dim() > 0 and 1 != mask.shape[-1] < after.longest:
+        if mask is not None and isinstance(mask, Tensor) and mask.dim() > 0 and 1 != mask.shape[-1] < after.longest:
             return True
-        if isinstance(table, Tensor) and table.dim() > 0 and table.shape[0] < after.longest:
+        if table is not None and isinstance(table, Tensor) and table.dim() > 0 and table.shape[0] < after.longest:
             return True
         return ring_queries is not None and self._has_lost_a_window(ring_queries, after) is True
 
