@@ -7,7 +7,7 @@ import itertools
 
 import pytest
 import torch
-from support import DTYPES, assert_accurate, make_inputs, on_device
+from support import DTYPES, assert_accurate, long_if_simulated, make_inputs, on_device
 from support.gradients import check_gradients
 from support.paging import paged
 
@@ -37,7 +37,7 @@ def gradients_of(attend, *inputs):
     return [gradient.cpu() for gradient in torch.autograd.grad(attend(*leaves).sum(), leaves)]
 
 
-@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("splits", [1, long_if_simulated(3)])
 def test_hostile_lengths_in_the_backward(gpu, splits):
     inputs = [x.to(gpu) for x in make_inputs((3, 1, 64), 9, 33, batch=len(HOSTILE) + 1, dtype=torch.float16)]
     lengths = torch.tensor([20, *HOSTILE]).to(gpu)

@@ -140,17 +140,15 @@ def train_with_a_miscompiled_dkv():
     check_gradients("mps", *inputs_for())
 
 
+@pytest.mark.long
 def test_the_check_on_first_use_covers_a_later_kernel(tmp_path):
     _, (message,) = on_an_m5(checked_in, tmp_path, train_with_a_miscompiled_dkv)
     assert "uses simdgroup_matrix" in message and "wrong in the trial" in message and "Please report" in message
 
 
 def short_report():
-    _check.CASES, _check.GRADIENT_CASES, _check.DTYPES = (
-        [case for case in CASES if case.name == "prefill"],
-        (),
-        [torch.float16],
-    )
+    _check.CASES = tuple(case for case in CASES if case.name == "prefill")
+    _check.GRADIENT_CASES, _check.DTYPES = (), [torch.float16]
     return str(_check.check("mps"))
 
 

@@ -68,7 +68,7 @@ def test_a_number_out_of_range_makes_its_group_nan(any_path, number):
     ("quantize", "dtype", "dim", "value_dim"),
     [
         ("int4", torch.float16, 64, 64),
-        (("int8", "int4"), torch.float32, 59, 5),
+        long_if_simulated(("int8", "int4"), torch.float32, 59, 5),
         long_if_simulated(("int4", None), torch.bfloat16, 128, 128),
         long_if_simulated("int4", torch.bfloat16, 72, 544),
     ],

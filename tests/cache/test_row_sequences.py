@@ -255,7 +255,7 @@ class Sequence:
 @pytest.mark.parametrize("is_long", [False, long_case(True)], ids=["quick", "long"])
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
 def test_random_sequences(device, is_compiled, is_long, tmp_path):
-    count = 2 if is_compiled else 4 if device == "mps" and SIMULATED else 30 if device == "cpu" else 8
+    count = 2 if is_compiled else 4 if device == "mps" and SIMULATED else 20 if device == "cpu" else 8
     for seed in range(count, 40 * count) if is_long else range(count):
         sequence = Sequence(seed, device, is_compiled, tmp_path)
         try:

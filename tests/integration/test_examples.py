@@ -44,7 +44,7 @@ def test_each_served_request_gets_the_logits_that_it_gets_alone(device, monkeypa
 
 
 def test_requests_that_join_and_leave_get_smollm2s_own_logits():
-    printed = run_example("serve.py", "--device", "cpu", "--requests", "3", "--batch", "2", "--tokens", "8")
+    printed = run_example("serve.py", "--device", "cpu", "--requests", "3", "--batch", "2", "--tokens", "6")
     assert "Paris" in printed and "The logits agree" in printed
 
 

@@ -109,6 +109,7 @@ def test_the_alu_model_fails_on_a_miss(monkeypatch, capsys, share, status):
 
 @pytest.mark.mps
 @pytest.mark.skipif(not SIMULATED, reason="needs the simulator: use tests/simulate")
+@pytest.mark.long
 def test_the_simulator_counts_apples_work_within_its_targets_and_times_nothing(monkeypatch):
     monkeypatch.delenv("FM_ATTN_CHECK_KERNELS")  # as users run it
     command = [sys.executable, "-m", "benchmarks", "--json"]

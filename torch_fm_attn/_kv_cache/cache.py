@@ -339,7 +339,7 @@ class KVCache(CacheBatch):
             bound = limit if self.sliding_window else f"its capacity of {limit}"
             if length > limit:
                 raise ValueError(
-                    f"{self._name_of_row(row)} has passed {bound} inside a graph: roll it back or reset it"
+                    f"{self._name_of_row(row)} holds {length} tokens, past {bound}: roll it back or reset it"
                 )
             raise ValueError(
                 f"{self._name_of_row(row)} holds {length} tokens, so {after.longest - length} more would pass {bound}"

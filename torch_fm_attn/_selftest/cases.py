@@ -24,6 +24,19 @@ def _through_a_cache(
     return torch.cat([cache(*step) for step in steps], dim=2)
 
 
+def _at_unequal_paces(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    """The two rows take different numbers of tokens in each step. What follows a row's count is never stored."""
+    batch, kv_heads, tokens, dim = k.shape
+    cache, out = KVCache(batch, kv_heads, dim, tokens, dtype=k.dtype, device=k.device), torch.empty_like(q)
+    for spans in (((0, tokens - 1), (0, 3)), ((tokens - 1, tokens), (3, 3)), ((tokens, tokens), (3, tokens))):
+        counts = [end - start for start, end in spans]
+        step = (torch.stack([rows[row].roll(-start, 1) for row, (start, _) in enumerate(spans)]) for rows in (q, k, v))
+        result = cache(*(rows[:, :, : max(counts)] for rows in step), counts=counts)
+        for row, (start, end) in enumerate(spans):
+            out[row, :, start:end] = result[row, :, : end - start]
+    return out
+
+
 def _quantized(q: Tensor, k: Tensor, v: Tensor, causal: bool, format: str, **options: Any) -> Tensor:
     cache = KVCache(k.shape[0], k.shape[1], k.shape[3], quantize=format, dtype=k.dtype, device=k.device)
     cache.append(k, v)
@@ -116,6 +129,7 @@ CASES = (
     Case("widest prefill", attention, (10, 1, 576), 1, 50, splits=3),
     Case("packed", _packed, (9, 3, 64), 13, 40),
     Case("cache", _through_a_cache, (9, 3, 64), 43, 43),
+    Case("unequal rows", _at_unequal_paces, (9, 3, 64), 43, 43),
     Case("ring cache", _through_a_cache, (9, 3, 64), 43, 43, {"window_size": (9, 0)}),
     Case("paged decode", partial(_paged, page_size=16), (9, 3, 64), 1, 150, {"kv_len": torch.tensor([150, 40])}),
     Case("paged prefill", partial(_paged, page_size=48), (9, 3, 64), 13, 100),
