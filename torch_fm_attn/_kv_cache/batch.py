@@ -60,19 +60,19 @@ class CacheBatch(CacheState):
 
     def reset(self, rows: int | Sequence[int] | Tensor | None = None) -> None:
         """Empties those batch rows, or all of them, and keeps the buffers."""
-        is_eager, batch = self._is_eager(), self._batch()
+        is_eager = self._is_eager()
         if rows is None:
             zero_all([self._counter(), self._lags, self._oldest])
             if is_eager:
                 self._note_empty()
             return
-        indices, known = (
-            row_indices("rows", [rows] if isinstance(rows, int) else rows, batch, is_eager),
-            self._known_without_waiting(),
-        )
+        indices, known = self._named(rows), self._known_without_waiting()
         lengths, oldest = self._lengths_and_oldest(_if_exact(known, indices))
         is_chosen = _matches(indices, lengths).any(1)
         self._set_lengths(lengths.masked_fill(is_chosen, 0), oldest.masked_fill(is_chosen, 0), known)
+
+    def _named(self, rows: int | Sequence[int] | Tensor) -> Integers:
+        return row_indices("rows", [rows] if isinstance(rows, int) else rows, self._batch(), self._is_eager())
 
     def reorder(self, indices: Sequence[int] | Tensor) -> None:
         """Makes batch row i what row `indices[i]` was, as in beam search. Repeats are allowed.
@@ -118,7 +118,7 @@ class CacheBatch(CacheState):
         """
         is_eager, device = self._is_eager(), self.keys.device
         self._require_same_kind(source)
-        indices = row_indices("rows", [rows] if isinstance(rows, int) else rows, self._batch(), is_eager)
+        indices = self._named(rows)
         if source._batch() not in (1, len(indices)):
             raise ValueError(f"source has {source._batch()} rows, but it must have one, or one for each entry of rows")
         if source._grows and not is_eager:

@@ -13,8 +13,8 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidi
 from .._compat.hf import attention_of
 from .._dispatch.arguments import flag, integer_in
 from .._kv_cache import files
+from .._kv_cache.lengths import length_for_a_step
 from .._kv_cache.rows import Quantize, checked_quantize
-from .._kv_cache.state import length_for_a_step
 from . import _files
 from ._every_layer import change_every_layer
 from ._growing_layer import GrowingLayer

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .._compat.pytorch import leaves_of, version_of
-from .._kv_cache.state import counter_of
+from .._kv_cache.lengths import counter_of
 from ._growing_layer import GrowingLayer
 from ._ring_layer import RingLayer
 from ._store_layers import StoreLayer

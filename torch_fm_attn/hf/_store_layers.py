@@ -14,8 +14,9 @@ from .._dispatch.kv_view import KVView
 from .._extension.limits import MAX_HEAD_SIZE
 from .._kv_cache.batch import reorder_beams
 from .._kv_cache.cache import KVCache
+from .._kv_cache.lengths import counter_of
 from .._kv_cache.rows import Quantize, dequantized
-from .._kv_cache.state import counter_of, dtype_of
+from .._kv_cache.state import dtype_of
 from ._quantized import Quantized
 
 _SIDES = ("keys", "values")
