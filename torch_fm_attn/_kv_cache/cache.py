@@ -107,8 +107,8 @@ class KVCache(CacheBatch):
             known = self._read_valid()
         is_held = self._holds_windows(queries, known, 0) if window else None
         wants_lse, named = self._arguments(q, options, counts)
-        lengths = self._counter() if known and known.are_equal else self.lengths
-        state = (*detached([q]), *map(self._buffer_table().get, rows.NAMES), lengths, known and known.longest, window)
+        view, longest = self.view(), None if known is None else known.longest
+        state = (*detached([q]), view.k, view.v, view.k_exponents, view.v_exponents, view.kv_len, longest, window)
         result = run_public_op(torch.ops.fm_attn.cache_attend.default, state, _detached_values(named), wants_lse)
         out, lse = result if wants_lse else (result, None)
         return depending_on(self._finished(out, lse, is_held), q, *named.values())
@@ -139,15 +139,9 @@ class KVCache(CacheBatch):
     def view(self) -> KVView:
         """The cache's own buffers, to be read. Head sizes are padded with zeros to a multiple of 8."""
         buffers, is_ring = self._buffer_table(), bool(self.sliding_window)
-        exponents, lengths = (buffers["key_exponents"], buffers["value_exponents"]), buffers["length"]
-        return KVView(
-            buffers["keys"],
-            buffers["values"],
-            lengths if self._has_equal_rows() else self.lengths,
-            None,
-            is_ring,
-            *exponents,
-        )
+        exponents = buffers["key_exponents"], buffers["value_exponents"]
+        kv_len = buffers["length"] if self._has_equal_rows() else self.lengths
+        return KVView(buffers["keys"], buffers["values"], kv_len, None, is_ring, *exponents)
 
     def recent(self, n: int | None = None, k: Tensor | None = None, v: Tensor | None = None) -> KVView:
         """A dense copy of each row's last n tokens, oldest first. Any k and v follow them, as they would be stored.
@@ -160,16 +154,17 @@ class KVCache(CacheBatch):
         n = limit if n is None else integer_in("n", n, 0, limit)
         new = () if k is v is None else self._new_rows(k, v)
         tokens = new[0].shape[2] if new else 0
-        is_full = held is not None and self._host.last.are_equal
-        ends = self._counter() if is_full else self.lengths
-        past: Any = n if is_full else (ends - self._oldest).clamp(0, n).where(ends >= 0, -1)
+        are_equal = held is not None and self._host.last.are_equal
+        ends = self._counter() if are_equal else self.lengths
+        past: Any = n if are_equal else (ends - self._oldest).clamp(0, n).where(ends >= 0, -1)
         positions = torch.arange(n + tokens, device=ends.device) + (ends - past)[..., None]
         parts: Any = {name: rows.at_positions(part, positions) for name, part in self._rows().items()}
         keys, values, *exponents = map(parts.get, rows.NAMES)
         if new:
-            position = (n, None) if is_full else (0, past)
+            position = (n, None) if are_equal else (0, past)
             torch.ops.fm_attn.cache_append.default(*new, keys, values, *position, False, None, *exponents)
-        return KVView(keys, values, None if is_full else (past + tokens).where(past >= 0, -1), None, False, *exponents)
+        kv_len = None if are_equal else (past + tokens).where(past >= 0, -1)
+        return KVView(keys, values, kv_len, None, False, *exponents)
 
     def overwrite(self, k: Tensor, v: Tensor) -> None:
         """Replaces the keys and values of each row's last T tokens with k [B, Hkv, T, D] and v [B, Hkv, T, Dv]."""

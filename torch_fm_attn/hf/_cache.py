@@ -72,7 +72,8 @@ class Cache(transformers.Cache):
         self._config = config.get_text_config(decoder=True)
         has_chunks = getattr(self._config, "attention_chunk_size", None) is not None  # their layers look like windows
 
-        kind = self._config.model_type, capacity, checked_quantize(quantize)
+        quantize = checked_quantize(quantize)
+        kind = self._config.model_type, capacity, quantize
 
         def replacement(index: int, stock: Any) -> Any:
             if index in (getattr(self._config, "cross_attention_layers", None) or ()):
@@ -80,8 +81,8 @@ class Cache(transformers.Cache):
             if type(stock) is DynamicSlidingWindowLayer and not has_chunks:
                 return RingLayer(*kind, stock.sliding_window)
             if type(stock) is DynamicLayer:
-                return GrowingLayer() if capacity is kind[2] is None else StoreLayer(*kind)
-            if kind[2] and isinstance(stock, CacheLayerMixin):
+                return GrowingLayer() if capacity is quantize is None else StoreLayer(*kind)
+            if quantize and isinstance(stock, CacheLayerMixin):
                 raise ValueError(
                     f"model type {kind[0]!r} keeps keys in a {type(stock).__name__}, which hf.Cache cannot quantize"
                 )

@@ -27,7 +27,7 @@ AppendCall checked_append(Argument k_new, Argument v_new, StoredArgument k_cache
 Rotary checked_rotary(Argument rows, const OptionalTensor& rotary_cos, const OptionalTensor& rotary_sin,
                       bool is_interleaved, int step);
 
-// A copy of queries, turned as an append at that position would turn keys.
+// A copy of queries or keys with RoPE applied, as an append at that position would apply it.
 at::Tensor rotated(const at::Tensor& rows, const Rotary& rotary, const Length& position, const at::Tensor& lags = {});
 
 // [n, H, D] as [1, H, n, D].

@@ -124,7 +124,7 @@ Launch main_launch(Plan& plan, ChosenKernel kernel, const AttentionProblem& prob
   kernel.library.formats = problem.formats;
   kernel.library.partial = problem.returns_splits || plan.splits > 1;
   if (!on_trial) kernel.library.skips_sums = can_skip_sums(kernel.library, problem);
-  // Splits that only keep threadgroups short grow in number with the length, as each one's term of a gradient does.
+  // On a full GPU, splits only keep threadgroups short. A partial gradient for each would take quadratic memory.
   const bool splits_take_turns = !is_forward(kernel.library.kernel) && !on_trial && tiles.rows > 1 &&
                                  tiles.busy >= saturating_threadgroups(kernel.tiling, target);
 
