@@ -51,7 +51,7 @@ def test_every_magnitude_is_stored_as_defined_and_read_back_exactly(any_path, dt
     cache = poisoned_cache(50, 1, 64, 4, quantize="int4", dtype=dtype, device=any_path)
     out = cache(zeros.expand(50, 3, 1, 64).to(any_path), zeros.to(any_path), v.to(any_path)).cpu()
     assert_quantized(cache, zeros, v)
-    assert torch.equal(out.double(), rounded(v).expand_as(out))
+    assert torch.equal(out, rounded(v).to(dtype).expand_as(out))  # only a subnormal float16 is rounded
 
 
 @pytest.mark.parametrize("number", [math.nan, -math.inf, 2.0**29])

@@ -15,6 +15,9 @@ constexpr int kMinLabeledKeys = 256;
 constexpr double kKeysThatASplitCosts = 20;
 constexpr int kMaxEvenedSplits = 8, kMinEvenedKeys = 256;
 
+// Where each batch row has its own length, short rows leave their cores to a second wave.
+constexpr int kWavesOfUnequalRows = 2, kMinUnequalKeys = 512;
+
 constexpr int64_t kMaxPlaces = 1 << 30;  // persistent threadgroups count them in 32 bits
 
 // How the work falls into threadgroups, before their steps are split. In backward_dkv, keys and query rows swap roles.
@@ -83,6 +86,10 @@ int choose_splits(const AttentionProblem& problem, const ChosenKernel& kernel, T
   int64_t to_fill = saturating / tiles.busy;
   if (tiles.rows == 1 && to_fill < kMaxEvenedSplits) {
     to_fill = splits_for_even_waves(std::max(int(to_fill), 1), tiles, saturating, kernel.library, target);
+  }
+  if (tiles.rows == 1 && problem.params.kv_len.stride != 0) {
+    to_fill =
+        std::max(to_fill, min_of<int64_t>(kWavesOfUnequalRows * saturating / tiles.busy, tiles.keys / kMinUnequalKeys));
   }
   // A command buffer cannot end inside a threadgroup, and a lone one may get only a quarter of its core's speed.
   const int min_splits = int(4 * products_of(kernel.library, tiles.keys) / target.profile.products_per_core) + 1;

@@ -53,6 +53,8 @@ struct Int4Grid {
   FM_FUNC constexpr int sign() const { return is_zero() ? 0 : (bits & 16u) != 0 ? -1 : 1; }
   FM_FUNC constexpr int start_size() const { return 64 + int(bits >> 4 & 62u); }
   FM_FUNC int step_size() const { return 2 + int(bits & 15u); }
+  // The bits of the magnitude that the start stands for.
+  FM_FUNC uint32_t start_as_float() const { return ((bits & ~31u) << 13) + ((kExponentBias + 6) << 23); }
 
   FM_FUNC int nearest(int value) const { return steps_to(start_size() - sign() * value, start_size(), step_size()); }
 
