@@ -15,6 +15,7 @@ from torch_fm_attn._tuner.timing import best_device, device_name, is_simulated
 
 from . import profiles, work_counts
 from .eager import eager_calls
+from .flex import eager_flex_call, masks, score_functions
 from .groups import BFLOAT, groups
 from .limits import bandwidth, has_peak, training_peak
 from .race import race
@@ -35,6 +36,9 @@ def sections(device: str, quick: bool) -> list[Section]:
     chosen: list[Section] = [
         (f"{group.title}, against {group.peer}", partial(race, group, quick=quick)) for group in raced
     ]
+    if not quick:
+        chosen += [("Masks, against compiled Flex", masks), ("Score functions, against compiled Flex", score_functions)]
+        chosen += [("Eager wall time of flex_attention", eager_flex_call)]
     if device != "cpu":
         chosen += [("Eager wall time", eager_calls)]
     if device != "cpu" and not quick:

@@ -27,7 +27,7 @@ def checked_calls(name: str, attend: Attend, input_sets: list[Inputs], expected:
     return [partial(attend, *inputs) for inputs in input_sets]
 
 
-def measure(workload: Workload, device: str, wants_flex: bool = True) -> dict[str, float]:
+def measure(workload: Workload, device: str, wants_flex: bool = False) -> dict[str, float]:
     """Microseconds for each side at its best."""
     dense = workload.input_sets(device)
     expected = workload.expected_rows(dense[0])
@@ -70,7 +70,7 @@ def race(group: Group, device: str, quick: bool) -> Iterator[Row]:
     """A quick race takes only the usual head size, so its mean has no target."""
     ratios = []
     for workload in (workload for workload in group.workloads if not quick or workload.heads[2] == 128):
-        times = measure(workload, device, wants_flex=not quick or group.peer == FLEX)
+        times = measure(workload, device, wants_flex=group.peer == FLEX)
         peer_times = {**times, FASTEST: fastest_sdpa(times), BANDWIDTH: workload.kv_bytes / bandwidth(device)}
         ratios.append(peer_times[group.peer] / times[OURS])
         figures = [Figure("ratio", ratios[-1], group.minimum), *_share_of_limit(workload, device, times[OURS])]

@@ -5,6 +5,7 @@ tests/simulate tests/variants.py --all --check    compiles each one with the sim
 """
 
 import argparse
+import contextlib
 import functools
 import itertools
 import re
@@ -31,6 +32,35 @@ def _meta(*shape, dtype):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+@functools.cache
+def _program():
+    """The flex op's arguments after q, k and v, for a program with every operation on every type that it takes."""
+    lines = ["score", "key", "to_long 1", "load 0 bfloat16 1 2", "load 1 int64 1", "load 2 float16", "load 3 bool 1"]
+    lines += ["integer 0", "real 0", "score_mod 0", "mask_mod 1"]
+    rows = _meta(1, 1, 1, 8, dtype=torch.float32)
+    captured = [
+        _meta(*[4] * rank, dtype=dtype)
+        for rank, dtype in ((2, torch.bfloat16), (1, torch.long), (0, torch.half), (1, torch.bool))
+    ]
+
+    def arguments(*more, keys=500):
+        return (
+            None,
+            ";".join(["version 1", *lines, *more]),
+            [1],
+            [1.0],
+            rows[..., : -(-keys // 128)],
+            [128, 128],
+            *captured,
+        )
+
+    for name, of, form in itertools.product(internal.operations(), range(3), ("{0}", "{0} {0}", "1 {0} {0}")):
+        with contextlib.suppress(ValueError):
+            internal.check_flex(rows, rows, rows, *arguments(line := f"{name} {form.format(of)}", keys=1))
+            lines.append(line)
+    return arguments()
+
+
 def _plans(head_sizes):
     for profile, splits in itertools.product(("apple", "m5"), (1, 2, 9)):
         with tuned(profile, cores=10, splits=splits):
@@ -40,6 +70,12 @@ def _plans(head_sizes):
                 yield fa.explain(*inputs, mask=mask)
                 if rows == 1 and max(dim, value_dim) <= MAX_GRADIENT_HEAD_SIZE:
                     yield parse_plan(internal.explain_backward(*inputs, mask=mask))
+            for dtype, rows in itertools.product(DTYPES, (1, 17)):
+                inputs = [_meta(1, *shape, 64, dtype=dtype) for shape in ((rows, 1), (1, 500), (1, 500))]
+                yield from (
+                    parse_plan(op(*inputs, *_program()))
+                    for op in (internal.explain_flex, internal.explain_flex_backward)
+                )
             for dtype, dim, rows, format in itertools.product(DTYPES, (64, 128), (4, 256), FORMATS):
                 q = _meta(1, rows, 1, dim, dtype=dtype)  # 256 rows also take the merge for many
                 stored, exponents = empty(q, (1, 1, 500, dim), format)

@@ -2,8 +2,11 @@
 
 from . import _old_pickles, flash_attn, ops, reference
 from ._dispatch.kv_view import KVView
+from ._dispatch.prepared_mask import PreparedMask, prepare_mask
 from ._extension import first_use as _first_use
 from ._extension import profile as _profile
+from ._flex.attention import flex_attention
+from ._flex.block_mask import create_block_mask
 from ._functional.append import append_kv
 from ._functional.attention import attention, varlen_attention
 from ._functional.explain import Launch, Plan, explain
@@ -17,14 +20,18 @@ __all__ = [
     "KVView",
     "Launch",
     "Plan",
+    "PreparedMask",
     "activate",
     "append_kv",
     "attention",
+    "create_block_mask",
     "deactivate",
     "explain",
     "flash_attn",
+    "flex_attention",
     "merge_attention",
     "ops",
+    "prepare_mask",
     "reference",
     "scaled_dot_product_attention",
     "varlen_attention",

@@ -1,6 +1,7 @@
 """The definition of attention as a dense formula: slow, and the specification that every back end is tested against."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -70,6 +71,11 @@ def scaled_products(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
     return grouped_product(q, k.mT) * (1 / math.sqrt(q.shape[3]) if scale is None else scale)
 
 
+def indices(*sizes: int) -> list[Tensor]:
+    """b, h, q_idx and kv_idx for sizes (B, H, T, S), as int32 that broadcast to those."""
+    return [torch.arange(size, dtype=torch.int32).view(-1, *[1] * (3 - dim)) for dim, size in enumerate(sizes)]
+
+
 def _scramble(word: Tensor) -> Tensor:
     """uint32 arithmetic, in the low half of an int64."""
     word = word & _WORD
@@ -113,6 +119,7 @@ def evaluate(
     dropout_p: float = 0.0,
     dropout_seed: int | Tensor | None = None,
     first_batch: int = 0,
+    score_mod: Callable[..., Tensor] | None = None,
     dtype: torch.dtype = torch.float64,
     **visible_options: Any,
 ) -> Steps:
@@ -121,6 +128,7 @@ def evaluate(
     Args:
         dropout_seed: The op's argument of that name.
         first_batch: The number of batch row 0 in dropout's RNG. For a packed sequence, it is the sequence's index.
+        score_mod: `flex_attention`'s. It is called once, with all the scores and their `indices`.
     """
     q, k, v = (tensor.cpu().to(dtype) for tensor in (q, k, v))
     batch, heads, tokens, _ = q.shape
@@ -129,6 +137,8 @@ def evaluate(
     k, v = (rows.where(visible.any(dim=2).any(dim=1)[:, None, :, None], 0) for rows in (k, v))  # they may hold NaN
 
     scores = scaled_products(q, k, scale)
+    if score_mod is not None:
+        scores = score_mod(scores, *indices(*scores.shape)).to(dtype).expand_as(scores)
     if softcap is not None:
         scores = softcap * (scores / softcap).tanh()
     if (mask := visible_options.get("mask")) is not None and mask.dtype != torch.bool:

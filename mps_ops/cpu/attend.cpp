@@ -100,6 +100,8 @@ void attend(const AttentionCall& call, const AttentionResults& results) {
             [&](const Task& task, int row, Partial whole) { writer.write(task.query(row), whole); });
 }
 
+at::Tensor summarize(const at::Tensor& mask) { return summary_of(mask); }
+
 void reduce(const ReduceCall& call) {
   const int dim = int(call.split_out.size(2));
   const SplitResults<const float> parts{elements_of<float>(call.split_max), elements_of<float>(call.split_sum),

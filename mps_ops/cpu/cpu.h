@@ -16,6 +16,9 @@ void differentiate(const BackwardCall& call, const Gradients& gradients);
 
 void differentiate_packed(const BackwardCall& call, const Gradients& gradients);
 
+// For `Scoring::mask_summary`.
+at::Tensor summarize(const at::Tensor& mask);
+
 void reduce(const ReduceCall& call);
 
 void append(const AppendCall& call);

@@ -40,7 +40,7 @@ class GradientWorker {
         dims_(shape.dims),
         has_few_rows_(schedule.has_few_rows()),
         sums_(sums),
-        scorer_(call.forward.scoring),
+        scorer_(call.forward.scoring, Pass::backward),
         dropout_(call.forward) {
     const int rows = schedule.tile_rows(), block = kBlockKeys * kPanelRows;
     divide_scratch({{&probabilities_, block},
@@ -153,8 +153,9 @@ class GradientWorker {
     const Scores gradients = probabilities.in(score_gradients_);
     RowsInLanes::score(panel.grad_out.lanes, values, dims_.value, dropout_.boost(), gradients);
     panel.make_logit_gradients(probabilities, kept, gradients);
-    if (gradients_.scores.defined()) write_logit_gradients(task, panel, gradients);
+    if (gradients_.scores.defined() && !scorer_.has_score_mod()) write_logit_gradients(task, panel, gradients);
     if (scorer_.has_derivatives()) GradientPanel::apply_derivatives(gradients.in(derivatives_), gradients);
+    if (gradients_.scores.defined() && scorer_.has_score_mod()) write_logit_gradients(task, panel, gradients);
 
     if (sums_.first) panel.queries.add_weighted(gradients, sums_.of_key(buffer, seen.begin));
     if (gradients_.q.defined()) panel.add_to_grad_queries(gradients, keys);

@@ -1,18 +1,13 @@
-// From scaled products to logits: the softcap, the mask, the distance penalty, and hiding what the query cannot see.
+// From scaled products to logits: the softcap or the score function, the mask, the distance penalty, and hiding what
+// the query cannot see.
 #pragma once
 
-#include <utility>
+#include <optional>
 
-#include "cpu/schedule.h"
+#include "cpu/interpreter.h"
+#include "cpu/labels.h"
 
 namespace fm::cpu {
-
-// Calls `visit` with the tensor's elements, as the type that they have. Bools come as bytes.
-template <typename Visit>
-auto with_elements(const at::Tensor& numbers, const Visit& visit) {
-  if (numbers.scalar_type() == at::kBool) return visit(elements_of<uint8_t>(numbers));
-  return with_dtype_of(numbers, [&](auto element) { return visit(elements_of<decltype(element)>(numbers)); });
-}
 
 inline float number_at(const at::Tensor& numbers, int64_t index) {
   return with_elements(numbers, [&](const auto* elements) { return float(elements[index]); });
@@ -24,43 +19,39 @@ float bias_of(Entry entry) {
   return float(entry);
 }
 
-// What a mask holds for one panel and one block of keys.
-struct Label {
-  bool shows_a_key;
-  bool is_mixed;  // it holds anything but "shown, with no bias"
-};
-
 class Scorer {
  public:
-  explicit Scorer(const Scoring& scoring) : scoring_(scoring) {}
+  Scorer(const Scoring& scoring, Pass pass)
+      : scoring_(scoring), mask_{scoring.mask, has_blocks() ? scoring.block : BlockSize{1, 1}, scoring.first_query()} {
+    if (!scoring.functions) return;
+    const Program& program = scoring.functions->program;
+    const int derivative = pass == Pass::backward ? program.derivative : program.score_mod;
+    if (scoring.transform == kModifyProduct)
+      score_mod_.emplace(*scoring.functions, std::array{program.score_mod, derivative});
+    if (has_blocks()) mask_mod_.emplace(*scoring.functions, std::array{program.mask_mod});
+  }
 
   float scale() const { return scoring_.params.scale; }
+  bool has_score_mod() const { return score_mod_.has_value(); }
 
   // Whether a logit is more than the scaled product plus a bias, so that the backward needs its derivative.
-  bool has_derivatives() const { return scoring_.params.softcap > 0; }
+  bool has_derivatives() const { return scoring_.params.softcap > 0 || has_score_mod(); }
 
   Label label(const Task& task, Span rows, Span keys) const {
     if (!scoring_.mask.defined()) return {true, false};
-    return with_elements(scoring_.mask, [&](const auto* mask) {
-      Label label{false, false};
-      const int64_t stride = scoring_.mask.stride(3);
-      int64_t previous = -1;
-      for (int row = rows.begin; row < rows.end && !(label.shows_a_key && label.is_mixed); ++row) {
-        const int64_t first = mask_offset(task.query(row), keys.begin);
-        if (std::exchange(previous, first) == first) continue;  // a broadcast row
-        const Label own =
-            stride == 1 ? label_of(mask + first, 1, keys.size()) : label_of(mask + first, stride, keys.size());
-        label = {label.shows_a_key || own.shows_a_key, label.is_mixed || own.is_mixed};
-      }
-      return label;
-    });
+    if (scoring_.mask_summary.defined()) {
+      const Label rough = MaskView{scoring_.mask_summary, kSummaryBlock}.label(task, rows, keys);
+      if (!rough.is_both()) return rough;
+    }
+    return mask_.label(task, rows, keys);
   }
 
   // If there are any, `derivatives` gets the one at each score, in the scores' own layout.
   void make_logits(const Task& task, const PanelPlace& panel, Label label, Scores scores,
-                   float* derivatives = nullptr) const {
+                   float* derivatives = nullptr) {
     if (scoring_.params.softcap > 0) cap(scores, derivatives);
-    if (label.is_mixed) add_mask(task, panel, scores);
+    if (has_score_mod()) modify(task, panel, scores, derivatives);
+    if (label.is_mixed) has_blocks() ? hide_by_block_mask(task, panel, scores) : add_mask(task, panel, scores);
     if (scoring_.slopes.defined()) subtract_distance(task, panel, scores);
     if (task.visible.keys_of_all(panel.tokens).covers(scores.keys)) return;
     for (int row = 0; row < scores.rows; ++row) {
@@ -69,22 +60,36 @@ class Scorer {
   }
 
  private:
-  // It has no early exit, so that the compiler can vectorize it.
-  template <typename Entry>
-  static C10_ALWAYS_INLINE Label label_of(const Entry* entries, int64_t stride, int count) {
-    uint8_t shown = 0, mixed = 0;
-    for (int key = 0; key < count; ++key) {
-      const Entry entry = entries[key * stride];
-      constexpr bool is_bool = std::is_same_v<Entry, uint8_t>;
-      shown |= is_bool ? entry != 0 : float(entry) != kHidden;
-      mixed |= is_bool ? entry == 0 : float(entry) != 0;
-    }
-    return {shown != 0, mixed != 0};
+  bool has_blocks() const { return scoring_.block.keys != 0; }
+
+  void modify(const Task& task, const PanelPlace& panel, Scores scores, float* derivatives) {
+    const Program& program = scoring_.functions->program;
+    const auto store = [&](int instruction, Scores part) {
+      const float* values = score_mod_->result<float>(instruction);
+      for (int key = 0; key < part.keys.size(); ++key)
+        std::copy_n(values + key * part.rows, part.rows, part.at(key, 0));
+    };
+    score_mod_->run(task, panel, scores, [&](Scores part) {
+      store(program.score_mod, part);
+      if (derivatives) store(program.derivative, part.in(derivatives + (part.first - scores.first)));
+    });
   }
 
-  int64_t mask_offset(QueryRow row, int key) const {
-    const at::IntArrayRef strides = scoring_.mask.strides();
-    return row.batch * strides[0] + row.head * strides[1] + row.token * strides[2] + key * strides[3];
+  void hide_by_block_mask(const Task& task, const PanelPlace& panel, Scores scores) {
+    float blocks[kPanelRows];  // of each row, for the key in hand
+    mask_mod_->run(task, panel, scores, [&](Scores part) {
+      const int* is_allowed = mask_mod_->result<int>(scoring_.functions->program.mask_mod);
+      for (int key = part.keys.begin; key < part.keys.end; ++key, is_allowed += part.rows) {
+        const bool starts_block = key == scores.keys.begin || key % scoring_.block.keys == 0;
+        for (int row = 0; starts_block && row < part.rows; ++row) {
+          blocks[row] = elements_of<float>(scoring_.mask)[mask_.offset_of(task.query(panel.rows.begin + row), key)];
+        }
+        float* const own = part.at(key - part.keys.begin, 0);
+        for (int row = 0; row < part.rows; ++row) {
+          own[row] = (blocks[row] == 0) | ((blocks[row] != kHidden) & (is_allowed[row] != 0)) ? own[row] : kHidden;
+        }
+      }
+    });
   }
 
   void cap(Scores scores, float* derivatives) const {
@@ -103,7 +108,7 @@ class Scorer {
     with_elements(scoring_.mask, [&](const auto* mask) {
       const int64_t stride = scoring_.mask.stride(3);
       for (int row = 0; row < scores.rows; ++row) {
-        const auto* entries = mask + mask_offset(task.query(panel.rows.begin + row), scores.keys.begin);
+        const auto* entries = mask + mask_.offset_of(task.query(panel.rows.begin + row), scores.keys.begin);
         for (int key = 0; key < scores.keys.size(); ++key) {
           const float bias = bias_of(entries[key * stride]);
           *scores.at(key, row) = bias == kHidden ? bias : *scores.at(key, row) + bias;
@@ -129,6 +134,8 @@ class Scorer {
   }
 
   const Scoring& scoring_;
+  MaskView mask_;
+  std::optional<Interpreter> score_mod_, mask_mod_;
 };
 
 }  // namespace fm::cpu

@@ -18,7 +18,7 @@ class Worker {
         block_keys_(schedule.block_keys()),
         keys_(loader_for<Layout>(call.kv, call.kv.k)),
         values_(loader_for<Layout>(call.kv, call.kv.v)),
-        scorer_(call.scoring),
+        scorer_(call.scoring, Pass::forward),
         dropout_(call) {
     const int tile_rows = schedule.tile_rows();
     divide_scratch({{&scores_, block_keys_ * kPanelRows},

@@ -54,6 +54,7 @@ struct Driver {
   int (*get_function)(Handle*, Handle) = library["cuKernelGetFunction"];
   int (*set_kernel_attribute)(int, int, Handle, int) = library["cuKernelSetAttribute"];
   int (*launch)(const LaunchConfig*, Handle, void**, void**) = library["cuLaunchKernelEx"];
+  int (*get_capture_status)(Handle, int*) = library["cuStreamIsCapturing"];
   int (*fill_words)(void*, unsigned, size_t, Handle) = library["cuMemsetD32Async"];
 
   // From PyTorch's stable C interface, which unlike its C++ one needs no CUDA header.
@@ -154,6 +155,12 @@ void enqueue(Handle kernel, const Launch& launch, const Operands& operands, Hand
   });
 }
 
+Handle current_stream(at::Device device) {
+  Handle stream = nullptr;
+  TORCH_CHECK(driver().current_stream(device.index(), &stream) == 0, "fm_attn: PyTorch gave no stream for ", device);
+  return stream;
+}
+
 class CudaGpu final : public Gpu {
  public:
   std::string name(at::Device device) override { return card_for(device).name(); }
@@ -163,14 +170,21 @@ class CudaGpu final : public Gpu {
   }
   std::string compiler_version() override { return c10::str(nvrtc_version().first, ".", nvrtc_version().second); }
 
+  Queue current_queue(at::Device device) override {
+    const c10::DeviceGuard guard(device);
+    card_for(device).ensure_context();
+    int is_capturing = 0;
+    check_driver(driver().get_capture_status(current_stream(device), &is_capturing));
+    return is_capturing ? Queue() : current_stream(device);
+  }
+
   void run(const Plan& plan, const Operands& operands, at::Device device) override {
     const c10::DeviceGuard guard(device);
     Card& card = card_for(device);
     card.ensure_context();
     c10::SmallVector<Handle, 4> kernels;
     for (const Launch& launch : plan.launches) kernels.push_back(card.kernel_for(launch.variant));
-    Handle stream = nullptr;
-    TORCH_CHECK(driver().current_stream(device.index(), &stream) == 0, "fm_attn: PyTorch gave no stream for ", device);
+    const Handle stream = current_stream(device);
     const bool starts_early = card.architecture() >= kEarlyStartArchitecture;
     for (size_t nth = 0; nth < kernels.size(); ++nth) {
       enqueue(kernels[nth], plan.launches[nth], operands, stream, starts_early);

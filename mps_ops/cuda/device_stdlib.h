@@ -28,6 +28,7 @@ using uint = unsigned int;
 using ulong = unsigned long;
 using uint32_t = uint;
 using int64_t = long;
+using uint64_t = ulong;
 
 template <typename To, typename From>
 METAL_FUNC To as_type(From from) {
@@ -117,6 +118,12 @@ METAL_FUNC float exp2(float value) {
 namespace precise {
 METAL_FUNC float exp(float value) { return expf(value); }
 METAL_FUNC float log(float value) { return logf(value); }
+METAL_FUNC float exp2(float value) { return exp2f(value); }
+METAL_FUNC float log2(float value) { return log2f(value); }
+METAL_FUNC float sqrt(float value) { return sqrtf(value); }
+METAL_FUNC float pow(float base, float exponent) { return powf(base, exponent); }
+METAL_FUNC float sin(float value) { return sinf(value); }
+METAL_FUNC float cos(float value) { return cosf(value); }
 METAL_FUNC float tanh(float value) { return tanhf(value); }
 }  // namespace precise
 

@@ -5,6 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "host/program/program.h"
 #include "kernels/abi/interface.h"
 
 namespace fm {
@@ -52,6 +53,19 @@ struct PackedSequences {
   int count() const { return int(query_starts.per_row.numel()) - 1; }
 };
 
+// FlexAttention's score and mask functions, with what they captured.
+struct Functions {
+  const Program& program;
+  std::array<at::Tensor, kMaxCaptured> captured = {};
+  ProgramParams params = {};
+  int first_query = 0;  // q_idx of token 0, in a part of a larger call
+};
+
+struct BlockSize {
+  int tokens;
+  int keys;
+};
+
 // What makes a logit of q.k. The tensors are undefined when absent, and otherwise float32 or in q's dtype.
 struct Scoring {
   ScoreParams params;
@@ -59,6 +73,12 @@ struct Scoring {
   at::Tensor mask = {};    // [B, H, T, S] with any strides; it may also be bool
   at::Tensor sinks = {};   // [H]
   at::Tensor slopes = {};  // [B, H]
+  // With these there is no softcap, and `mask` can only be a block mask: [B, H, query blocks, key blocks].
+  std::shared_ptr<const Functions> functions = {};
+  BlockSize block = {0, 0};
+  at::Tensor mask_summary = {};  // of a prepared mask on the CPU; see cpu/labels.h
+
+  int first_query() const { return functions ? functions->first_query : 0; }
 };
 
 // Of 4-D rows in any number format.
@@ -148,7 +168,8 @@ struct Gradients {
   at::Tensor k = {};  // both of k and v, or neither
   at::Tensor v = {};
   // Of the logits, only with q: contiguous float32 [B, H, T, width] that arrives as zeros. Its columns are the keys
-  // from `Visibility::first_of_band` on, and hold all that the tokens see.
+  // from `Visibility::first_of_band` on, and hold all that the tokens see. With a score function they are multiplied by
+  // the program's derivative.
   at::Tensor scores = {};
 };
 

@@ -99,6 +99,8 @@ class MetalGpu final : public Gpu {
     }
   }
 
+  Queue current_queue(at::Device) override { return at::mps::getCurrentMPSStream(); }
+
   void run(const Plan& plan, const Operands& operands, at::Device) override {
     at::mps::MPSStream* stream = at::mps::getCurrentMPSStream();  // per thread, so never cached
     c10::SmallVector<Dispatch, 4> dispatches;

@@ -15,7 +15,7 @@ LAYERS = [
     {"_compat", "reference", "_old_pickles"},
     {"_extension"},
     {"_dispatch"},
-    {"_functional", "ops", "distributed"},
+    {"_flex", "_functional", "ops", "distributed"},
     {"_kv_cache", "_sdpa", "flash_attn"},
     {"hf", "_tuner"},
     {"_selftest"},

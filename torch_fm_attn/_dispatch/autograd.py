@@ -23,14 +23,21 @@ def _sinks_gradient(sinks: Tensor, row_max: Tensor, row_log_sum: Tensor, row_del
     return -(by_head.sum(dim=0) if by_head.dim() == 2 else by_head).to(sinks.dtype)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def save_call(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(*output, *(given if isinstance(given, Tensor) else None for given in inputs))
     ctx.constants = [None if isinstance(given, Tensor) else given for given in inputs]
 
 
-def _refuse_second_order(ctx: Any, *gradients: Tensor) -> NoReturn:
+def saved_call(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[tuple[Any, ...], list[Any]]:
+    """What a backward op takes before `mask_shape`, and after it."""
+    out, row_max, row_log_sum, *tensors = ctx.saved_tensors
+    inputs = [known if tensor is None else tensor for tensor, known in zip(tensors, ctx.constants, strict=True)]
+    return (torch.zeros_like(out) if grad_out is None else grad_out, grad_lse, out, row_max, row_log_sum), inputs
+
+
+def refuse_second_order(ctx: Any, *gradients: Tensor) -> NoReturn:
     raise NotImplementedError(
         "torch_fm_attn has no second derivative, as its backward pass is one fused op: use stock SDPA inside "
         "sdpa_kernel(SDPBackend.MATH), which also works under activate()"
@@ -75,24 +82,23 @@ def _register(name: str) -> None:
     names = argument_names(forward_op)
 
     def backward(ctx: Any, grad_out: Tensor | None, _: None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        out, row_max, row_log_sum, *tensors = ctx.saved_tensors
-        inputs = [known if tensor is None else tensor for tensor, known in zip(tensors, ctx.constants, strict=True)]
+        saved, inputs = saved_call(ctx, grad_out, grad_lse)
+        out, row_max, row_log_sum = saved[2:]
         needs = dict(zip(names, ctx.needs_input_grad, strict=False))
         if needs.get("alibi_slopes"):
             raise ValueError("alibi_slopes requires a gradient, but slopes are constants: detach() it")
         mask_shape = inputs[names.index("mask")].shape if needs.get("mask") else None
-        grad_out = torch.zeros_like(out) if grad_out is None else grad_out
         run = backward_op
         if is_dtensor(out):
             from .sharding import sharded_backward as run
-        *rows, row_delta, grad_mask = run(grad_out, grad_lse, out, row_max, row_log_sum, mask_shape, *inputs)
+        *rows, row_delta, grad_mask = run(*saved, mask_shape, *inputs)
         gradients = dict(zip("qkv", rows, strict=True), mask=grad_mask)
         if needs.get("sinks"):
             gradients["sinks"] = _sinks_gradient(inputs[names.index("sinks")], row_max, row_log_sum, row_delta)
         return tuple(gradients[name] if needed else None for name, needed in needs.items())
 
-    register_gradient(forward_op, _save, backward)
-    register_gradient(backward_op, lambda *unused: None, _refuse_second_order)
+    register_gradient(forward_op, save_call, backward)
+    register_gradient(backward_op, lambda *unused: None, refuse_second_order)
 
 
 _register("attention")

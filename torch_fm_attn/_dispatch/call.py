@@ -30,14 +30,17 @@ def run_attention(q: Tensor, k: Tensor, v: Tensor, named: dict[str, Any], return
     return _output_only_op(q, k, v, causal, **named)
 
 
+def run_with_statistics(op: Any, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    if not _may_skip_autograd(*inputs, *named.values()):
+        return op(*inputs, **named)
+    with below_autograd():  # the autograd rule is Python, and costs more than the op itself
+        return op(*inputs, **named)
+
+
 def run_public_op(op: Any, inputs: tuple[Any, ...], named: dict[str, Any], return_lse: bool) -> Any:
     """For `attention` and `varlen_attention`, which give the output and two statistics."""
     wants_lse = flag("return_lse", return_lse)
-    if _may_skip_autograd(*inputs, *named.values()):
-        with below_autograd():  # the autograd rule is Python, and costs more than the op itself
-            out, row_max, row_log_sum = op(*inputs, **named)
-    else:
-        out, row_max, row_log_sum = op(*inputs, **named)
+    out, row_max, row_log_sum = run_with_statistics(op, inputs, named)
     if type(out) is not Tensor and is_dtensor(out):
         from .sharding import in_declared_order
 

@@ -20,7 +20,11 @@ def _require_one_device(*arguments: object) -> None:
         raise ValueError(f"the tensors are on {' and '.join(sorted(devices))}, but they must all be on one device")
 
 
-def _check_example(*arguments: object, **named_arguments: object) -> None:
+def _numbers_in(value: Any) -> Any:
+    return value.shape if isinstance(value, Tensor) else value if isinstance(value, list) else [value]
+
+
+def _check_example(check: Any, *arguments: object, **named_arguments: object) -> None:
     """Runs the op's own checks on the sizes being traced, adding no guard.
 
     A graph that raised only when run might already have written a cache.
@@ -29,26 +33,32 @@ def _check_example(*arguments: object, **named_arguments: object) -> None:
     def example(value: Any) -> Any:
         if isinstance(value, Tensor):
             return torch.empty([example(size) for size in value.shape], dtype=value.dtype, device="meta")
+        if isinstance(value, list):
+            return [example(item) for item in value]
         return example_of(value) if isinstance(value, (torch.SymInt, torch.SymFloat)) else value
 
     given = (*arguments, *named_arguments.values())
-    numbers = [number for value in given for number in (value.shape if isinstance(value, Tensor) else [value])]
+    numbers = [number for value in given for number in _numbers_in(value)]
     if all(example_of(number) is not None for number in numbers if isinstance(number, torch.SymInt)):
         named = {name: example(value) for name, value in named_arguments.items()}
-        torch.ops.fm_attn_internal.check_attention(*map(example, arguments), **named)
+        check(*map(example, arguments), **named)
 
 
-@torch.library.register_fake("fm_attn::attention")
-def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object) -> tuple[Tensor, Tensor, Tensor]:
-    _require_one_device(q, k, v, *options, *named_options.values())
-    _check_example(q, k, v, *options, **named_options)
-    row_max = q.new_empty(q.shape[:3], dtype=torch.float32)
-    return _empty_rows(q, head_size_of(v)), row_max, torch.empty_like(row_max)
+def _register_attention(name: str, check: Any) -> None:
+    @torch.library.register_fake(f"fm_attn::{name}")
+    def _(q: Tensor, k: Tensor, v: Tensor, *options: object, **named_options: object) -> tuple[Tensor, Tensor, Tensor]:
+        _require_one_device(q, k, v, *options, *named_options.values())
+        _check_example(check, q, k, v, *options, **named_options)
+        row_max = q.new_empty(q.shape[:3], dtype=torch.float32)
+        return _empty_rows(q, head_size_of(v)), row_max, torch.empty_like(row_max)
+
+    @torch.library.register_fake(f"fm_attn_internal::{name}")
+    def _(*arguments: Any, **named_arguments: Any) -> Any:
+        return getattr(torch.ops.fm_attn, name).default(*arguments, **named_arguments)[0]
 
 
-@torch.library.register_fake("fm_attn_internal::attention")
-def _(*arguments: Any, **named_arguments: Any) -> Any:
-    return torch.ops.fm_attn.attention.default(*arguments, **named_arguments)[0]
+_register_attention("attention", torch.ops.fm_attn_internal.check_attention)
+_register_attention("flex_attention", torch.ops.fm_attn_internal.check_flex)
 
 
 @torch.library.register_fake("fm_attn::varlen_attention")
@@ -75,7 +85,7 @@ def _gradients(grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, row_max: 
     return *rows, row_max.new_empty(row_max.shape), grad_mask
 
 
-for _name in ("attention_backward", "varlen_attention_backward"):
+for _name in ("attention_backward", "flex_attention_backward", "varlen_attention_backward"):
     torch.library.register_fake(f"fm_attn::{_name}", _gradients)
 
 

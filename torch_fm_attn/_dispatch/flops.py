@@ -66,7 +66,7 @@ def _register(name: str, pairs: Pairs, keys: str, values: str, products: tuple[i
         return 2 * pairs(given) * (products[0] * head_size_of(given[keys]) + products[1] * head_size_of(given[values]))
 
 
-for _name, _pairs in (("attention", _batched), ("varlen_attention", _packed)):
+for _name, _pairs in (("attention", _batched), ("flex_attention", _batched), ("varlen_attention", _packed)):
     _register(_name, _pairs, "k", "v")
     _register(f"{_name}_backward", _pairs, "k", "v", products=(3, 2))
 _register("cache_step", _cached, "keys", "values")

@@ -6,13 +6,8 @@ from typing import Annotated, Any, TypedDict, get_type_hints
 import torch
 from torch import Tensor
 
-from .arguments import flag, integer, is_causal_bias, length, number, optional_number, tensor, window_sides
-
-
-def _mask(name: str, mask: object) -> Tensor:
-    if is_causal_bias(mask):
-        raise TypeError(f"{name} is a CausalBias, which holds no data: pass causal=True")
-    return tensor(name, mask)
+from .arguments import flag, integer, length, number, optional_number, tensor, window_sides
+from .prepared_mask import PreparedMask, mask_tensor
 
 
 def _slopes(name: str, value: object) -> Tensor:
@@ -27,7 +22,7 @@ class Options(TypedDict, total=False):
 
     causal: Annotated[bool, flag, False]
     scale: Annotated[float | None, optional_number, None]
-    mask: Annotated[Tensor | None, _mask, None]
+    mask: Annotated[Tensor | PreparedMask | None, mask_tensor, None]
     window_size: Annotated[tuple[int, int] | None, window_sides, None]
     softcap: Annotated[float | None, optional_number, None]
     sinks: Annotated[Tensor | None, tensor, None]

@@ -37,7 +37,7 @@ def _register(op: Any, has_batch: bool) -> None:
         mapped = {
             name: given.movedim(dim, 0)
             for name, given, dim in zip(names, inputs, mapped_dims, strict=True)
-            if dim is not None
+            if isinstance(dim, int)
         }
         arguments = dict(zip(names, inputs, strict=True)) | mapped
         tensors = {name: given for name, given in arguments.items() if isinstance(given, Tensor)}
@@ -60,3 +60,4 @@ def _register(op: Any, has_batch: bool) -> None:
 
 _register(torch.ops.fm_attn.attention.default, has_batch=True)
 _register(torch.ops.fm_attn.varlen_attention.default, has_batch=False)
+_register(torch.ops.fm_attn.flex_attention.default, has_batch=False)  # its functions see the batch row

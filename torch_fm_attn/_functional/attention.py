@@ -9,6 +9,7 @@ from .._dispatch.arguments import integer, operands, optional_tensor, tensor
 from .._dispatch.call import attend, op_arguments, run_attention, run_public_op
 from .._dispatch.kv_view import KVView
 from .._dispatch.options import Options, option_arguments
+from .._dispatch.prepared_mask import PreparedMask
 
 
 @overload
@@ -24,7 +25,7 @@ def attention(  # type: ignore[misc]
     *,
     causal: bool = False,
     scale: float | None = None,
-    mask: Tensor | None = None,
+    mask: Tensor | PreparedMask | None = None,
     window_size: tuple[int, int] | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -44,7 +45,8 @@ def attention(  # type: ignore[misc]
         causal: Each query sees keys up to its own position. The queries are the last T of the `kv_len` tokens.
         scale: Multiplies q.k. The default is 1 / sqrt(D).
         mask: Broadcasts to [B, H, T, S]. A bool one is True where a key is visible. A float one (float32 or q's dtype)
-            is added to the scores, and hides a key with -inf. Tiles that it hides are skipped.
+            is added to the scores, and hides a key with -inf. Tiles that it hides are skipped. Calls that share
+            a mask can take it from `prepare_mask`.
         window_size: (left, right). A query sees that many positions on each side of its own; -1 leaves a side open.
         softcap: Turns each scaled score s into softcap * tanh(s / softcap).
         sinks: [H]. One more logit for each head, whose value is zero.

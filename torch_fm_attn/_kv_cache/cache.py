@@ -13,6 +13,7 @@ from .._dispatch.call import run_public_op
 from .._dispatch.inference_only import depending_on, detached
 from .._dispatch.kv_view import KVView, head_size_of
 from .._dispatch.options import Options, option_arguments, refuse_unknown
+from .._dispatch.prepared_mask import mask_tensor
 from .._extension.limits import MAX_RING_POSITION, MAX_TOKENS
 from . import files, rows
 from .batch import CacheBatch
@@ -286,7 +287,8 @@ class KVCache(CacheBatch):
     def _may_refuse(self, ring_queries: int | Integers | None, after: Known, options: dict[str, Any]) -> bool:
         """Whether the call could be refused at those lengths, in which case the device must have the last word."""
         mask, table = options.get("mask"), options.get("rotary_cos")
-        if mask is not None and isinstance(mask, Tensor) and mask.dim() > 0 and 1 != mask.shape[-1] < after.longest:
+        mask = None if mask is None else mask_tensor("mask", mask)
+        if mask is not None and mask.dim() > 0 and 1 != mask.shape[-1] < after.longest:
             return True
         if table is not None and isinstance(table, Tensor) and table.dim() > 0 and table.shape[0] < after.longest:
             return True

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import ops, reference
+from .._flex.attention import flex_attention
+from .._flex.block_mask import create_block_mask
 from .._functional.attention import attention, varlen_attention
 from .._kv_cache.cache import KVCache
 
@@ -79,6 +81,20 @@ def _packed(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     return out.unflatten(0, (batch, tokens)).transpose(1, 2)
 
 
+def _as_functions(q: Tensor, k: Tensor, v: Tensor, causal: bool, softcap: float, alibi_slopes: Tensor) -> Tensor:
+    past = k.shape[2] - q.shape[2]
+
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return softcap * torch.tanh(score / softcap) - alibi_slopes[h] * (query + past - key)
+
+    def mask_mod(b: Tensor, h: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return key <= query + past
+
+    blocks = create_block_mask(mask_mod, None, None, q.shape[2], k.shape[2], q.device, (5, 128))
+    out: Tensor = flex_attention(q, k, v, score_mod, blocks, enable_gqa=True)
+    return out
+
+
 def _through_the_ops(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     """The building blocks, with an append that wraps. One query sees every key, in whatever order they lie."""
     keys, outs = k.shape[2], []
@@ -115,6 +131,8 @@ _KEYS = torch.arange(600)
 _HOLES = (_KEYS > 70) & ((_KEYS < 200) | (_KEYS > 450)) & (_KEYS != 500)  # tiles that are hidden, clear and mixed
 _BIASES = {"softcap": 9.0, "sinks": torch.linspace(-3, 9, 9), "alibi_slopes": torch.linspace(0.01, 0.1, 9)}
 
+_FUNCTIONS = {name: _BIASES[name] for name in ("softcap", "alibi_slopes")}
+
 CASES = (
     Case("decode", attention, (8, 2, 128), 1, 77, splits=1),
     Case("split decode", attention, (8, 2, 256), 1, 500, {"kv_len": torch.tensor([500, 40])}, splits=11),
@@ -141,6 +159,7 @@ CASES = (
     Case("int8 ring", _through_an_int8_cache, (9, 3, 64), 43, 43, {"window_size": (9, 0)}, as_stored=_as_quantized),
     Case("int4 decode", _int4, (9, 3, 64), 1, 300, as_stored=_as_int4),
     Case("int4 prefill", _int4, (9, 3, 64), 13, 80, as_stored=_as_int4),
+    Case("flex decode", _as_functions, (9, 3, 64), 1, 300, _FUNCTIONS, splits=3),
     Case("ops", _through_the_ops, (16, 2, 256), 1, 200),
 )
 
@@ -151,6 +170,7 @@ GRADIENT_CASES = (
     Case("split backward", attention, (9, 3, 64), 37, 70, {"kv_len": torch.tensor([70, 30])}, splits=3, trains=True),
     Case("wide backward", attention, (2, 1, 256), 20, 40, {"window_size": (25, 0)}, splits=2, trains=True),
     Case("masked backward", attention, (9, 3, 64), 12, 600, {"mask": _RAMP, **_BIASES}, splits=1, trains=True),
+    Case("flex backward", _as_functions, (9, 3, 64), 12, 270, _FUNCTIONS, splits=1, trains=True),
     Case("packed backward", _packed, (9, 3, 64), 13, 40, {"dropout_p": 0.25}, splits=3, trains=True),
     Case("decode dropout", attention, (9, 3, 64), 1, 77, {"dropout_p": 0.25}, splits=3, trains=True),
     Case("prefill dropout", attention, (9, 3, 64), 37, 70, {"dropout_p": 0.25}, splits=1, trains=True),

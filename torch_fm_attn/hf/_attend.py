@@ -126,6 +126,8 @@ def attend(
             return packing.vouched_for(packing.attend(q, k, v, **options)), None
         options["mask"] = _within(options.get("mask"), packing.as_mask(q.shape[0], q.shape[2]))
     options["mask"] = _with_bias(options.get("mask"), position_bias, q.dtype)
+    if isinstance(attention_mask, Mask) and options["mask"] is attention_mask.options.get("mask", False):
+        options["mask"] = options["mask"] if torch.compiler.is_compiling() else attention_mask.prepared()
     if is_quantized:
         options["scale"] = key.shape[3] ** -0.5 if scaling is None else scaling  # not the padded size's
         kv = KVView(key.stored, value.stored, k_exponents=key.exponents, v_exponents=value.exponents, **lengths)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._compat.pytorch import map_leaves
+from .._dispatch.prepared_mask import PreparedMask, prepare_mask
 from ._opaque import Touched
 from ._packing import Packing
 
@@ -43,10 +44,17 @@ class Mask:
         self.model_type, self.shape, self.dtype, self.device = model_type, torch.Size(shape), dtype, device
         self.options, self.packing, self.is_for_ring = options, packing, is_for_ring
         self._tensor: Tensor | None = None
+        self._prepared: PreparedMask | None = None
         self._whole: Mask | None = None  # the mask whose last queries these are
 
     def is_tensor(self) -> bool:
         return self._tensor is not None if self._whole is None else self._whole.is_tensor()
+
+    def prepared(self) -> PreparedMask:
+        """`options["mask"]`, whose tiles all layers then find in one pass."""
+        if self._prepared is None:
+            self._prepared = prepare_mask(self.options["mask"])
+        return self._prepared
 
     def tensor(self) -> Tensor:
         if self.is_for_ring:

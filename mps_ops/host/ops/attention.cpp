@@ -7,9 +7,7 @@
 namespace fm {
 
 // With check_kv_len off, a kv_len_tensor out of range gives NaN on the CPU too, as it always does on a GPU.
-AttentionCall read_attention(Arguments& arguments) {
-  const auto q = arguments.take<at::Tensor>(), k = arguments.take<at::Tensor>(), v = arguments.take<at::Tensor>();
-  const Options options = read_options(arguments, kAttention);
+AttentionCall checked_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const Options& options) {
   check_rank({"q", q}, 4, "[B, H, T, D]");
   check_rank({"k", k}, 4, "[B, Hkv, S, D]");
   check_rank({"v", v}, 4, "[B, Hkv, S, Dv]");
@@ -31,6 +29,11 @@ AttentionCall read_attention(Arguments& arguments) {
   return checked_call(q, std::move(kv), batch, options);
 }
 
+AttentionCall read_attention(Arguments& arguments) {
+  const auto q = arguments.take<at::Tensor>(), k = arguments.take<at::Tensor>(), v = arguments.take<at::Tensor>();
+  return checked_attention(q, k, v, read_options(arguments, kAttention));
+}
+
 at::Tensor empty_rows(const at::Tensor& like, c10::SymInt columns) {
   const c10::SymIntArrayRef sizes = like.sym_sizes(), strides = like.sym_strides();
   const c10::SymInt &batch = sizes[0], &heads = sizes[1], &tokens = sizes[2];
@@ -41,8 +44,7 @@ at::Tensor empty_rows(const at::Tensor& like, c10::SymInt columns) {
                                   {tokens * heads * columns, columns, heads * columns, 1}, like.options());
 }
 
-Results attention_output(Arguments& arguments) {
-  AttentionCall call = read_attention(arguments);
+Results attend_without_statistics(AttentionCall call) {
   const at::Tensor out = empty_rows(call.q, call.kv.v.columns());
   execute(std::move(call), {out});
   return {out};
@@ -54,6 +56,8 @@ Results attend_with_statistics(AttentionCall call) {
   execute(std::move(call), results);
   return {results.out, results.row_max, results.row_log_sum};
 }
+
+Results attention_output(Arguments& arguments) { return attend_without_statistics(read_attention(arguments)); }
 
 Results attention(Arguments& arguments) { return attend_with_statistics(read_attention(arguments)); }
 

@@ -1,4 +1,4 @@
-// The gradients of attention and varlen_attention.
+// The gradients of attention, flex_attention and varlen_attention.
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
@@ -121,20 +121,21 @@ at::Tensor mask_gradient(const BackwardCall& call, const at::Tensor& grad_q, at:
   return at::sum_to(total, sizes).to(mask.scalar_type()).view(shape);
 }
 
-}  // namespace
-
-Results attention_backward(Arguments& arguments) {
-  const Saved saved{arguments};
-  AttentionCall forward = read_attention(arguments);
-  const at::Tensor q = forward.q, mask = forward.scoring.mask;
+BackwardCall checked_backward(const Saved& saved, AttentionCall forward) {
+  const at::Tensor q = forward.q, mask = forward.scoring.functions ? at::Tensor() : forward.scoring.mask;
   check_saved(saved, forward, {q.size(0), q.size(1), q.size(2), forward.kv.v.data.size(3)}, q.sizes().slice(0, 3));
   TORCH_CHECK_VALUE(!saved.mask_shape || (mask.defined() && mask.is_floating_point() &&
                                           at::is_expandable_to(*saved.mask_shape, mask.sizes())),
                     "mask_shape is ", at::IntArrayRef(*saved.mask_shape), ", but there is no float mask of that shape");
-  const BackwardCall call{std::move(forward),
-                          {saved.out, saved.row_max.contiguous(), saved.row_log_sum.contiguous()},
-                          saved.grad_out,
-                          dense_or_absent(saved.grad_lse.value_or(at::Tensor()))};
+  return {std::move(forward),
+          {saved.out, saved.row_max.contiguous(), saved.row_log_sum.contiguous()},
+          saved.grad_out,
+          dense_or_absent(saved.grad_lse.value_or(at::Tensor()))};
+}
+
+Results batched_gradients(const Saved& saved, AttentionCall forward) {
+  const BackwardCall call = checked_backward(saved, std::move(forward));
+  const at::Tensor& q = call.forward.q;
   const auto empty_like = [](const at::Tensor& rows) { return empty_rows(rows, rows.size(3)); };
   const at::Tensor grad_q = empty_like(q);
   const Gradients gradients{.row_delta = at::empty(saved.row_max.sizes(), saved.row_max.options()),
@@ -144,6 +145,38 @@ Results attention_backward(Arguments& arguments) {
   execute(call, gradients);
   return {grad_q, gradients.k, gradients.v, gradients.row_delta,
           saved.mask_shape ? mask_gradient(call, grad_q, *saved.mask_shape) : at::empty({0}, q.options())};
+}
+
+}  // namespace
+
+Results attention_backward(Arguments& arguments) {
+  const Saved saved{arguments};
+  return batched_gradients(saved, read_attention(arguments));
+}
+
+Results flex_attention_backward(Arguments& arguments) {
+  const Saved saved{arguments};
+  return batched_gradients(saved, read_flex(arguments));
+}
+
+// For each of some queries and each key, writes the gradient of what one line of the program loads. `gradients` is
+// [B, H, T, at least S], and arrives as zeros.
+Results flex_load_gradients(Arguments& arguments) {
+  const auto gradients = arguments.take<at::Tensor>();
+  const auto first_query = arguments.take<int64_t>(), line = arguments.take<int64_t>();
+  check_length("first_query", first_query, {kMaxTokens, "the limit on tokens"});
+  check_length("line", line, {kMaxInstructions, "the limit on instructions"});
+  const Saved saved{arguments};
+  const BackwardCall call = checked_backward(saved, read_flex(arguments, {int(first_query), int(line)}));
+  const at::Tensor& q = call.forward.q;
+  check_float32({"gradients", gradients}, {"q", q});
+  check_shape({"gradients", gradients},
+              {q.size(0), q.size(1), q.size(2), std::max<int64_t>(gradients.size(-1), call.forward.kv.slots)});
+  TORCH_CHECK_VALUE(gradients.is_contiguous(), "gradients must be contiguous");
+  execute(call, {.row_delta = at::empty(saved.row_max.sizes(), saved.row_max.options()),
+                 .q = empty_rows(q, q.size(3)),
+                 .scores = gradients});
+  return {};
 }
 
 Results varlen_attention_backward(Arguments& arguments) {
@@ -166,13 +199,21 @@ Results varlen_attention_backward(Arguments& arguments) {
   return {q, k, v, row_delta, at::empty({0}, q.options())};
 }
 
+// `mask_shape` asks for the mask's gradient. The sinks' follows from `row_delta`, each row's grad_out . out - grad_lse.
+constexpr const char* kSaved =
+    "Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor row_max, Tensor row_log_sum, SymInt[]? mask_shape, ";
+
+TORCH_LIBRARY_FRAGMENT(fm_attn_internal, library) {
+  const std::string part = "(Tensor(a!) gradients, int first_query, int line, ";
+  define<flex_load_gradients>(library, "flex_load_gradients", part + kSaved + flex_schema() + ") -> ()");
+  library.def("flex_backward_arguments() -> str", [] { return kSaved + flex_schema(); });
+}
+
 TORCH_LIBRARY_FRAGMENT(fm_attn, library) {
-  // `mask_shape` asks for the mask's gradient. The sinks' follows from `row_delta`, each row's grad_out . out -
-  // grad_lse.
-  const std::string saved =
-      "(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor row_max, Tensor row_log_sum, SymInt[]? mask_shape, ";
+  const std::string saved = c10::str("(", kSaved);
   const char* gradients = ") -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor row_delta, Tensor grad_mask)";
   define<attention_backward>(library, "attention_backward", saved + attention_schema() + gradients);
+  define<flex_attention_backward>(library, "flex_attention_backward", saved + flex_schema() + gradients);
   define<varlen_attention_backward>(library, "varlen_attention_backward", saved + varlen_schema() + gradients);
 }
 

@@ -40,11 +40,18 @@ c10::Dict<std::string, int64_t> limits() {
   named.insert("ring_position", kMaxRingPosition);
   named.insert("split_alignment", kSplitAlignment);
   named.insert("chunk_bytes", kChunkBytes);
+  named.insert("instructions", kMaxInstructions);
+  named.insert("captured", kMaxCaptured);
+  named.insert("captured_rank", kMaxCapturedRank);
+  named.insert("numbers", kMaxNumbers);
   return named;
 }
 
+AttentionCall read_whole_flex(Arguments& arguments) { return read_flex(arguments); }
+
+template <auto read = read_attention>
 Results check_attention(Arguments& arguments) {
-  read_attention(arguments);
+  read(arguments);
   return {};
 }
 
@@ -55,9 +62,9 @@ AttentionResults results_to_plan_for(const AttentionCall& call) {
   return {empty_rows(q, call.kv.v.columns()), per_row, per_row};
 }
 
-template <bool WithStatistics>
+template <bool WithStatistics, auto read = read_attention>
 Results explain(Arguments& arguments) {
-  const AttentionCall call = read_attention(arguments);
+  const AttentionCall call = read(arguments);
   AttentionResults results = results_to_plan_for(call);
   if (!WithStatistics) results = {results.out};
   const bool has_work = results.out.numel() > 0;
@@ -72,8 +79,9 @@ Results explain(Arguments& arguments) {
 }
 
 // The launches that give the gradients of q, k and v, for meta tensors too.
+template <auto read = read_attention>
 Results explain_backward(Arguments& arguments) {
-  const AttentionCall forward = read_attention(arguments);
+  const AttentionCall forward = read(arguments);
   TORCH_CHECK_VALUE(forward.q.numel() > 0 && forward.kv.k.data.numel() > 0, "fm_attn: an empty backward has no plan");
   const AttentionResults results = results_to_plan_for(forward);
   const BackwardCall call{forward, results, results.out, {}};
@@ -100,11 +108,20 @@ std::string explain_append(const at::Tensor& k_new, const at::Tensor& v_new, con
 
 TORCH_LIBRARY_FRAGMENT(fm_attn_internal, library) {
   const std::string arguments = "(" + attention_schema() + ")";
-  library.def(("check_attention" + arguments + " -> ()").c_str(), kernel_of<check_attention>());
+  library.def(("check_attention" + arguments + " -> ()").c_str(), kernel_of<check_attention<>>());
   library.def(("explain" + arguments + " -> str").c_str(), kernel_of<explain<false>>());
   library.def(("explain_with_statistics" + arguments + " -> str").c_str(), kernel_of<explain<true>>());
-  library.def(("explain_backward" + arguments + " -> str").c_str(), kernel_of<explain_backward>());
+  library.def(("explain_backward" + arguments + " -> str").c_str(), kernel_of<explain_backward<>>());
+  const std::string flex = "(" + flex_schema() + ")";
+  library.def(("check_flex" + flex + " -> ()").c_str(), kernel_of<check_attention<read_whole_flex>>());
+  library.def(("explain_flex" + flex + " -> str").c_str(), kernel_of<explain<false, read_whole_flex>>());
+  library.def(("explain_flex_backward" + flex + " -> str").c_str(), kernel_of<explain_backward<read_whole_flex>>());
   library.def("limits() -> Dict(str, int)", &limits);
+  library.def("operations() -> str[]", [] {
+    std::vector<std::string> names;
+    for (const Signature& signature : kSignatures) names.push_back(signature.name);
+    return names;
+  });
   library.def("empty_rows(Tensor like, SymInt columns) -> Tensor", &empty_rows);
   library.def(
       "explain_append(Tensor k_new, Tensor v_new, Tensor k_cache, Tensor v_cache, "

@@ -6,14 +6,25 @@
 
 namespace fm {
 
-// The arguments of the two forward ops, which their backward ops take too.
+// The arguments of the forward ops, which their backward ops take too.
 inline std::string attention_schema() { return "Tensor q, Tensor k, Tensor v" + options_schema(kAttention); }
 AttentionCall read_attention(Arguments& arguments);
+AttentionCall checked_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const Options& options);
 std::string varlen_schema();
 AttentionCall read_varlen(Arguments& arguments);
 
+// For a captured tensor's gradient, which takes some queries at a time, and the derivative by one line of the program.
+struct FlexPart {
+  int first_query;
+  int differentiated_line;
+};
+
+std::string flex_schema();
+AttentionCall read_flex(Arguments& arguments, FlexPart part = {0, -1});
+
 constexpr const char* kAttentionResults = " -> (Tensor out, Tensor row_max, Tensor row_log_sum)";
 Results attend_with_statistics(AttentionCall call);
+Results attend_without_statistics(AttentionCall call);
 
 // Dense, with `columns` in each row, and with the heads and tokens of `like` in the same order in memory. The fake
 // implementations call it too, so it takes symbolic sizes.

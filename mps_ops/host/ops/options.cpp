@@ -76,9 +76,7 @@ Scoring checked_scoring(const at::Tensor& q, int64_t sequences, int64_t keys, co
                       ", ", heads, "]");
     scoring.slopes = checked_per_head({"alibi_slopes", *slopes}, q).expand({sequences, heads});
   }
-  scoring.transform = transform_of(scoring);
-  params.unit = scoring.transform == kKeepProduct ? params.scale : 1;
-  params.unit_log2 = float(std::min<double>(params.unit * M_LOG2E, std::numeric_limits<float>::max()));
+  set_transform(scoring, transform_of(scoring));
   return scoring;
 }
 
@@ -92,6 +90,13 @@ Dropout checked_dropout(double chance, const OptionalTensor& seed, const at::Ten
 }
 
 }  // namespace
+
+void set_transform(Scoring& scoring, int transform) {
+  ScoreParams& params = scoring.params;
+  scoring.transform = transform;
+  params.unit = transform == kKeepProduct ? params.scale : 1;
+  params.unit_log2 = float(std::min<double>(params.unit * M_LOG2E, std::numeric_limits<float>::max()));
+}
 
 std::string options_schema(OptionUsers op) {
   std::string schema;

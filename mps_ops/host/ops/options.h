@@ -52,6 +52,8 @@ std::string options_schema(OptionUsers op);
 
 Options read_options(Arguments& arguments, OptionUsers op);
 
+void set_transform(Scoring& scoring, int transform);
+
 // Checks the options that decide what a query sees and how it scores it. `q` is 4-D, and holds `sequences` sequences.
 AttentionCall checked_call(const at::Tensor& q, KVView kv, int64_t sequences, const Options& options);
 

@@ -44,10 +44,12 @@ inline std::optional<Grid> command_buffer_for(Grid grid, double products_each, c
 }
 
 // Of decode, prefill or a backward kernel.
-inline Bindings bindings_of(Kernel kernel) {
+inline Bindings bindings_of(const Library& library) {
   using enum Operand;
+  const Kernel kernel = library.kernel;
   Bindings bindings;
-  for (int input = int(q); input <= int(v_exponents); ++input) bindings.push_back(Operand(input));
+  for (int input = int(q); input <= int(library.program ? last_captured : v_exponents); ++input)
+    bindings.push_back(Operand(input));
   bindings.append(is_forward(kernel) ? Bindings{out, row_max, denominator, committed_length, lags}
                                      : Bindings{grad_out, records});
   if (kernel == Kernel::backward_rows) bindings.append({out, row_max, denominator, grad_lse, row_delta});
@@ -76,13 +78,18 @@ inline Launch label_mask(Plan& plan, Launch& attend, const AttentionProblem& pro
   const int64_t words = 2 * params.label_pairs;
   params.labels = {mask.batch ? kv_heads * row_tiles * words : 0, mask.head ? row_tiles * words : 0,
                    mask.token ? words : 0, 0};
-  const int64_t offset = reserve_scratch(plan, batch * kv_heads * row_tiles * words * int64_t(sizeof(uint32_t)));
+  const int64_t bytes = batch * kv_heads * row_tiles * words * int64_t(sizeof(uint32_t));
+  const int64_t offset = reserve_scratch(plan, bytes);
   bind_to_scratch(attend, Operand::labels, offset);
 
   const Grid grid{params.label_pairs, row_tiles, batch * kv_heads};
-  return {{library, {.mask_storage = problem.constants.mask_storage}},
+  return {{library,
+           {.mask_storage = problem.constants.mask_storage,
+            .block_tokens = problem.constants.block_tokens,
+            .block_keys = problem.constants.block_keys}},
           grid,
-          LabelParams{.mask = mask,
+          LabelParams{.misalignment = problem.mask_misalignment,
+                      .mask = mask,
                       .labels = params.labels,
                       .kv_heads = kv_heads,
                       .mask_heads = mask.head ? problem.constants.group_size : 1,
@@ -90,9 +97,11 @@ inline Launch label_mask(Plan& plan, Launch& attend, const AttentionProblem& pro
                       .keys = problem.params.key_limit,
                       .group_size = problem.constants.group_size,
                       .tile_rows = tile_rows,
-                      .visible = visible_to_first_token(params)},
+                      .visible = visible_to_first_token(params),
+                      .first_query = params.first_query},
           {Operand::mask, {Operand::scratch, offset}},
-          command_buffer_for(grid, kProductsPerEntry * kTilesPerLabel * library.keys * tile_rows, target)};
+          command_buffer_for(grid, kProductsPerEntry * kTilesPerLabel * library.keys * tile_rows, target),
+          bytes};
 }
 
 // Sends the results of `attend` to scratch memory, and gives the launch that merges the splits from there.

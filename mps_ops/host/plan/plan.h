@@ -17,6 +17,8 @@ enum class Operand {
   // What decode, prefill and the backward kernels take first, in the order of FM_INPUT_ARGUMENTS
   q, k, v, kv_len, kv_start, counts, query_starts, key_starts, mask, labels, sinks, slopes, seed, block_table,
   k_exponents, v_exponents,
+  // With a program, kMaxCaptured of these follow
+  captured, last_captured = captured + kMaxCaptured - 1,
   // The forward
   out, row_max, denominator, committed_length, lags, split_out, split_max, split_sum,
   // The backward
@@ -50,6 +52,7 @@ struct Launch {
   std::variant<AttentionParams, LabelParams, ReduceParams, AppendParams, ProbeParams> params;
   Bindings bindings;                                  // the kernel's arguments after its parameter struct, in order
   std::optional<Grid> command_buffer = std::nullopt;  // for long work: each dispatch of this size ends a command buffer
+  int64_t label_bytes = 0;                            // that mask_blocks writes
   int rule = -1;                                      // which of its kernel's rules in the profile it follows, if any
   // For persistent threadgroups: how many share the grid, and where in scratch they count the places that they claim.
   std::optional<int64_t> threadgroups = std::nullopt;

@@ -129,6 +129,7 @@ Launch main_launch(Plan& plan, ChosenKernel kernel, const AttentionProblem& prob
   const Tiles tiles = count_tiles(problem, kernel.library);
   plan.splits = on_trial ? 1 + on_trial->library.partial : choose_splits(problem, kernel, tiles, target);
   kernel.library.formats = problem.formats;
+  kernel.library.program = problem.program;
   kernel.library.partial = problem.returns_splits || plan.splits > 1;
   if (!on_trial) kernel.library.skips_sums = can_skip_sums(kernel.library, problem);
   // On a full GPU, splits only keep threadgroups short. A partial gradient for each would take quadratic memory.
@@ -141,14 +142,15 @@ Launch main_launch(Plan& plan, ChosenKernel kernel, const AttentionProblem& prob
   Launch launch{{kernel.library, problem.constants},
                 {tiles.across, int64_t(tiles.rows) * params.splits, problem.batch},
                 params,
-                bindings_of(kernel.library.kernel)};
+                bindings_of(kernel.library)};
   launch.rule = kernel.rule;
   if (loading_simdgroups(kernel.library)) make_persistent(plan, launch, problem, target);
   const double products = products_of(kernel.library, ceil_div(std::max(tiles.keys, 1), plan.splits));
   launch.command_buffer =
       command_buffer_for(launch.grid, products + kProductsPerEntry * params.packing.sequences, target);
-  const bool is_worth_labels =
-      problem.constants.mask_storage && params.mask.column != 0 && tiles.keys >= kMinLabeledKeys;
+  const bool is_worth_labels = problem.constants.mask_storage &&
+                               (params.mask.column != 0 || problem.constants.block_keys) &&
+                               tiles.keys >= kMinLabeledKeys;
   if (on_trial ? find(target.on_trial, Kernel::mask_blocks) != nullptr : is_worth_labels) {
     plan.launches.push_back(label_mask(plan, launch, problem, target));
   }
@@ -178,7 +180,7 @@ Plan plan_backward_rows(const AttentionProblem& problem) {
   return {{Launch{{library, problem.constants},
                   {problem.kv_heads, params.row_tiles, problem.batch},
                   params,
-                  bindings_of(library.kernel)}}};
+                  bindings_of(library)}}};
 }
 
 Plan plan_gradient(Kernel kernel, const AttentionProblem& problem, const Target& target) {

@@ -17,6 +17,8 @@ struct AttentionProblem {
   std::optional<Kernel> kernel = std::nullopt;  // decode or prefill, where the profile is not to choose
   int wanted_splits;                            // 0 leaves it to the planner
   bool returns_splits;     // the caller has set `splits` and `split_length`, and wants each split's state
+  int program;             // see Library
+  int mask_misalignment;   // see LabelParams
   AttentionParams params;  // the planner sets `row_tiles`, the labels, and `splits` unless the caller has
 };
 

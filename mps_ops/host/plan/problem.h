@@ -20,13 +20,21 @@ inline int64_t byte_stride(const at::Tensor& tensor, int dim) {
   return tensor.size(dim) > 1 ? tensor.stride(dim) * tensor.element_size() : 0;
 }
 
+// As far as alignment goes. An MPS tensor's data pointer is no address, and its buffer starts aligned. Other storage
+// may be borrowed memory.
+inline int64_t address_of(const at::Tensor& tensor) {
+  return tensor.is_cuda() ? int64_t(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()))
+                          : tensor.storage_offset() * tensor.element_size();
+}
+
+inline int misalignment_of(const at::Tensor& tensor) {
+  return tensor.defined() ? int(address_of(tensor) % kChunkBytes / tensor.element_size()) : 0;
+}
+
 // Whether each row of a 4-D tensor is a dense run of whole, aligned units.
 inline bool is_made_of(const at::Tensor& tensor, int64_t unit_bytes) {
-  // An MPS tensor's data pointer is no address, and its buffer starts aligned. Other storage may be borrowed memory.
-  const int64_t start = tensor.is_cuda() ? int64_t(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()))
-                                         : tensor.storage_offset() * tensor.element_size();
-  const int64_t byte_counts = start | byte_stride(tensor, 0) | byte_stride(tensor, 1) | byte_stride(tensor, 2) |
-                              tensor.size(3) * tensor.element_size();
+  const int64_t byte_counts = address_of(tensor) | byte_stride(tensor, 0) | byte_stride(tensor, 1) |
+                              byte_stride(tensor, 2) | tensor.size(3) * tensor.element_size();
   return (tensor.stride(3) == 1 || tensor.size(3) == 1) && byte_counts % unit_bytes == 0;
 }
 
@@ -137,11 +145,15 @@ inline AttentionProblem problem_of(const AttentionCall& call, const AttentionRes
                         .has_dropout = call.dropout.seed.defined(),
                         .page_size = page_size_of(kv),
                         .commits_length = call.committed_length.defined(),
-                        .has_counts = call.counts.defined()},
+                        .has_counts = call.counts.defined(),
+                        .block_tokens = scoring.block.tokens,
+                        .block_keys = scoring.block.keys},
           .formats = kv.formats(),
           .values_in_keys = has_values_in_keys(kv),
           .wanted_splits = call.wanted_splits,
           .returns_splits = call.fixed_splits.has_value(),
+          .program = scoring.functions ? scoring.functions->program.id : 0,
+          .mask_misalignment = misalignment_of(scoring.mask),
           .params = {.q = in_chunks(call.q),
                      .k = in_chunks(kv.k.data),
                      .v = in_chunks(kv.v.data),
@@ -159,6 +171,7 @@ inline AttentionProblem problem_of(const AttentionCall& call, const AttentionRes
                      .window = call.window,
                      .dropout = call.dropout.params,
                      .batch = int(call.q.size(0)),
+                     .first_query = scoring.first_query(),
                      .heads = int(call.q.size(1)),
                      .tokens = int(call.q.size(2)),
                      .later_tokens = call.later_tokens,
@@ -166,7 +179,8 @@ inline AttentionProblem problem_of(const AttentionCall& call, const AttentionRes
                      .splits = call.fixed_splits ? call.fixed_splits->count : 0,
                      .split_length = call.fixed_splits ? call.fixed_splits->length : 0,
                      .writes_stats = results.row_max.defined(),
-                     .score = scoring.params}};
+                     .score = scoring.params,
+                     .program = scoring.functions ? scoring.functions->params : ProgramParams{}}};
 }
 
 inline AttentionProblem problem_of(Kernel kernel, const BackwardCall& call, const Gradients& gradients) {

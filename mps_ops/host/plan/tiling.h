@@ -295,7 +295,6 @@ inline Library backward_rows_library(const AttentionProblem& problem) {
           .keys = kSplitAlignment};
 }
 
-// Each thread has about 8 loads in flight.
 inline Library label_library(Type element, int keys) {
   const int simdgroups = std::clamp(keys / 8, 1, 8);
   return {.kernel = Kernel::mask_blocks,

@@ -12,6 +12,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "host/program/program.h"
 #include "kernels/abi/interface.h"
 
 namespace fm {
@@ -60,6 +61,7 @@ struct Library {
   int values_in_keys = 0;  // these two are described in cuda/device_hopper_stream.h
   int ones_in_values = 0;
   int skips_sums = 0;  // see kernels/forward/tile_softmax.h
+  int program = 0;     // the id of FlexAttention's functions, if any
 };
 
 struct Constants {
@@ -198,6 +200,8 @@ inline std::string source_of(const Library& library) {
   define("VALUES_IN_KEYS", library.values_in_keys);
   define("ONES_IN_VALUES", library.ones_in_values);
   define("SKIPS_SUMS", library.skips_sums);
+  define("HAS_PROGRAM", int(library.program != 0));
+  if (library.program) define("PROGRAM", source_of(program_with_id(library.program)));
   return source + embedded_source(c10::str(name_of(library.kernel), ".metal"));
 }
 

@@ -49,6 +49,9 @@ Operands operands_of(const AttentionCall& call, const AttentionResults& results)
   operands.set(Operand::counts, call.counts);
   operands.set(Operand::committed_length, call.committed_length);
   operands.set(Operand::lags, call.committed_lags);
+  for (int nth = 0; call.scoring.functions && nth < kMaxCaptured; ++nth) {
+    operands.set(Operand(int(Operand::captured) + nth), call.scoring.functions->captured[nth]);
+  }
   if (call.packed) {
     operands.set(Operand::query_starts, call.packed->query_starts.per_row);
     operands.set(Operand::key_starts, call.packed->key_starts.per_row);
@@ -56,12 +59,37 @@ Operands operands_of(const AttentionCall& call, const AttentionResults& results)
   return operands;
 }
 
+// Of a prepared mask. The plan then reads them, and has no launch to make them. Otherwise the result is undefined.
+at::Tensor take_kept_labels(Plan& plan, Operands operands, at::Device device) {
+  Launch* const labeling = std::find_if(plan.launches.begin(), plan.launches.end(),
+                                        [](const Launch& launch) { return launch.label_bytes > 0; });
+  if (labeling == plan.launches.end()) return {};
+  const auto key = [&] {
+    return c10::str(ByBytes::bytes_in(labeling->variant), ByBytes::bytes_in(std::get<LabelParams>(labeling->params)),
+                    ByBytes::bytes_in(labeling->grid));
+  };
+  const auto make = [&] {
+    const at::Tensor made = at::empty({labeling->label_bytes}, at::TensorOptions(device).dtype(at::kByte));
+    Plan alone{{*labeling}};
+    alone.launches[0].bindings.back() = Operand::labels;
+    operands.set(Operand::labels, made);
+    gpu_for(device).run(alone, operands, device);
+    return made;
+  };
+  const at::Tensor labels =
+      kept_labels(operands[Operand::mask], key, [&] { return gpu_for(device).current_queue(device); }, make);
+  if (labels.defined()) plan.launches.erase(labeling)->bindings[int(Operand::labels)] = Operand::labels;
+  return labels;
+}
+
 // A sample is too small to have some constants by itself, such as a large page size.
-void run(Plan& plan, Operands operands, at::Device device, Variants on_trial = {}) {
+void run(Plan plan, Operands operands, at::Device device, Variants on_trial = {}) {
   for (Launch& launch : plan.launches) {
     if (const Variant* tried = find(on_trial, launch.variant.library.kernel))
       launch.variant.constants = tried->constants;
   }
+  const at::Tensor labels = operands.has(Operand::mask) ? take_kept_labels(plan, operands, device) : at::Tensor();
+  operands.set(Operand::labels, labels);
   // Freeing this once the launches are queued is safe: the allocator reuses it only for later work on the stream.
   const at::Tensor scratch =
       plan.scratch_bytes ? at::empty({plan.scratch_bytes}, at::TensorOptions(device).dtype(at::kByte)) : at::Tensor();
@@ -71,7 +99,7 @@ void run(Plan& plan, Operands operands, at::Device device, Variants on_trial = {
 
 void check_and_run(Plan plan, const Operands& operands, at::Device device, Variants on_trial = {}) {
   if (on_trial.empty()) refuse(fault_in(variants_of(plan), device));
-  run(plan, operands, device, on_trial);
+  run(std::move(plan), operands, device, on_trial);
 }
 
 struct Gradient {
@@ -86,7 +114,7 @@ void run_and_sum_splits(Plan& plan, Operands operands, std::vector<Gradient> gra
   if (plan.launches.empty()) return;
   if (plan.splits == 1) {
     for (const Gradient& gradient : gradients) operands.set(gradient.operand, gradient.tensor);
-    return run(plan, operands, device, on_trial);
+    return run(std::move(plan), operands, device, on_trial);
   }
   auto& params = std::get<AttentionParams>(plan.launches.back().params);
   for (auto& [operand, tensor, terms, sum] : gradients) {
@@ -152,6 +180,14 @@ void differentiate_on_gpu(BackwardCall& call, const Gradients& gradients, Varian
   run_and_sum_splits(dkv, operands, {{Operand::grad_k, gradients.k}, {Operand::grad_v, gradients.v}}, device, on_trial);
 }
 
+void use_kept_summary(Scoring& scoring) {
+  const at::Tensor& mask = scoring.mask;
+  if (!mask.defined() || !mask.is_cpu() || mask.numel() == 0) return;
+  scoring.mask_summary = kept_labels(
+      mask, [&] { return c10::str(mask.sizes(), mask.strides()); }, [] { return Queue(nullptr); },
+      [&] { return cpu::summarize(mask); });
+}
+
 Plan plan_trial(AttentionProblem problem, at::Device device, Variants on_trial) {
   Target target = target_for(device);
   target.on_trial = on_trial;
@@ -172,11 +208,12 @@ void execute(AttentionCall call, const AttentionResults& results, Variants on_tr
     *rows = readable_copy(knows_length ? rows->narrow(2, 0, std::max(kv.len.offset, 1)) : *rows);
   }
   const at::Device device = call.q.device();
+  use_kept_summary(call.scoring);
   if (device.is_cpu()) return cpu::attend(call, results);
 
   const AttentionProblem problem = problem_of(call, results);
   Plan plan = on_trial.empty() ? plan_checked_attention(problem, device) : plan_trial(problem, device, on_trial);
-  run(plan, operands_of(call, results), device, on_trial);
+  run(std::move(plan), operands_of(call, results), device, on_trial);
 }
 
 void execute(BackwardCall call, const Gradients& gradients, Variants on_trial) {
@@ -190,6 +227,7 @@ void execute(BackwardCall call, const Gradients& gradients, Variants on_trial) {
        {&call.forward.q, &call.forward.kv.k.data, &call.forward.kv.v.data, &call.grad_out, &call.results.out}) {
     if (!is_readable_in_place(*rows)) *rows = readable_copy(*rows);
   }
+  use_kept_summary(call.forward.scoring);
   call.grad_out.is_cpu() ? cpu::differentiate(call, gradients) : differentiate_on_gpu(call, gradients, on_trial);
 }
 
@@ -240,7 +278,7 @@ void execute(StepCall call, const AttentionResults& results) {
   Operands operands = operands_of(*attend, results);
   add_operands(operands, append);
   Plan plan = plan_checked_attention(problem_of(*attend, results), device, plan_append(problem_of(append)));
-  run(plan, operands, device);
+  run(std::move(plan), operands, device);
 }
 
 }  // namespace fm

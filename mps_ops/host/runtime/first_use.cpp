@@ -18,13 +18,20 @@ namespace {
 constexpr const char* kRequestForReport = "Please report this, with the output of `python -m torch_fm_attn check`.";
 
 // The variants of one call. The others are zero.
+//
+// A user's functions may jump, as floor(log(x)) does, and then two right devices can differ by any amount. So the
+// sample program is tried in their place.
 struct TrialKey {
   int device;
+  int count;
   std::array<Variant, kMaxCallVariants> variants = {};
 
-  TrialKey(Variants given, at::Device on) : device(int(on.type()) << 8 | on.index()) {
+  TrialKey(Variants given, at::Device on) : device(int(on.type()) << 8 | on.index()), count(int(given.size())) {
     std::copy(given.begin(), given.end(), variants.begin());
+    for (Variant& variant : variants) variant.library.program = variant.library.program ? kSampleProgram : 0;
   }
+
+  Variants to_try() const { return {variants.data(), size_t(count)}; }
 };
 
 struct Verdicts {
@@ -37,12 +44,12 @@ struct Verdicts {
 std::atomic<bool> tensors_failed = false;
 Verdicts& verdicts = *new Verdicts;  // never destroyed: other threads may still run while the process exits
 
-Fault recall_pass_or_try(const TrialKey& key, Variants variants, at::Device device) {
+Fault recall_pass_or_try(const TrialKey& key, at::Device device) {
   Gpu& gpu = gpu_for(device);
   const std::string identity = c10::str(gpu.name(device), gpu.compiler_version(), ByBytes::bytes_in(key));
   const std::filesystem::path pass = verdicts.folder / c10::sha1(identity).str();
   if (std::ifstream(pass)) return {};
-  if (Fault fault = fault_in_trials(variants, device)) return fault;
+  if (Fault fault = fault_in_trials(key.to_try(), device)) return fault;
   std::error_code ignored;  // a pass that cannot be stored only costs the next process a trial
   std::filesystem::create_directories(verdicts.folder, ignored);
   std::ofstream{pass};
@@ -100,7 +107,7 @@ Fault fault_in_tensor_layout(Type element, Variants variants, at::Device device)
   if (confirmed[size_t(element)]) return {};
   const std::lock_guard lock(verdicts.mutex);
   try {
-    const Fault fault = fault_in_trials(variants, device);
+    const Fault fault = fault_in_trials(TrialKey(variants, device).to_try(), device);
     confirmed[size_t(element)] = !fault;
     return fault;
   } catch (const BuildError& error) {
@@ -138,7 +145,7 @@ Fault fault_in(Variants variants, at::Device device) {
   if (const auto known = verdicts.found.find(key); known != verdicts.found.end()) return known->second;
   try {
     const Fault layout = probed();
-    return verdicts.found[key] = layout ? layout : recall_pass_or_try(key, variants, device);
+    return verdicts.found[key] = layout ? layout : recall_pass_or_try(key, device);
   } catch (const BuildError& error) {
     return verdicts.found[key] = error.what();
   }

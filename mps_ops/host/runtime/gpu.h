@@ -7,6 +7,7 @@
 
 #include "host/plan/plan.h"
 #include "host/plan/profile.h"
+#include "host/runtime/prepared_masks.h"
 
 namespace fm {
 
@@ -42,6 +43,7 @@ class Gpu {
   virtual Target target(at::Device device) = 0;
   virtual std::string compiler_version() = 0;  // changes whenever the same source may compile to other code
   virtual Fault why_no_tensors() { return "only Apple GPUs have them"; }  // by the chip and the system alone
+  virtual Queue current_queue(at::Device device) = 0;
 
   // Queues the launches on PyTorch's current stream, without waiting. If any fails to compile, none is queued.
   virtual void run(const Plan& plan, const Operands& operands, at::Device device) = 0;

@@ -8,6 +8,7 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 
+#include <bit>
 #include <random>
 
 #include "host/call.h"
@@ -64,7 +65,14 @@ class Samples {
 
     const auto stored_as = [&](int storage) { return storage == kFloats ? at::kFloat : dtype; };
     call.scoring = {score_params(constants), constants.score_transform};
-    if (constants.mask_storage) {
+    if (std::any_of(variants.begin(), variants.end(), [](const Variant& each) { return each.library.program; })) {
+      call.scoring.functions = functions(heads, keys);
+    }
+    if (constants.block_keys) {
+      call.scoring.block = {constants.block_tokens, constants.block_keys};
+      call.scoring.mask = block_mask(
+          {batch, heads, ceil_div(kFirstQuery + tokens, constants.block_tokens), ceil_div(keys, constants.block_keys)});
+    } else if (constants.mask_storage) {
       call.scoring.mask = mask({batch, heads, tokens, call.kv.slots}, tile.keys,
                                constants.mask_storage == kBools ? at::kBool : stored_as(constants.mask_storage));
     }
@@ -138,7 +146,7 @@ class Samples {
   }
 
  private:
-  static constexpr int kSequences = 2;
+  static constexpr int kSequences = 2, kFirstQuery = 3;
 
   struct Tile {
     int rows = 2;
@@ -222,6 +230,24 @@ class Samples {
     if (!is_causal_) hidden[1].select(1, 1).fill_(true);
     const at::Tensor made = dtype == at::kBool ? hidden.logical_not() : bias.masked_fill(hidden, -INFINITY).to(dtype);
     return made.to(device_).expand(sizes);
+  }
+
+  // Along a row, blocks are in turn partial, empty and full.
+  at::Tensor block_mask(at::IntArrayRef sizes) {
+    const at::Tensor row = at::arange(sizes[0] * sizes[1] * sizes[2], at::kInt).view({sizes[0], sizes[1], sizes[2], 1});
+    const at::Tensor kind = at::arange(sizes[3], at::kInt).add(row.mul(!is_causal_)).remainder(3);
+    return kind.eq(0).mul(kPartialBlock).to(at::kFloat).masked_fill(kind.eq(1), -INFINITY).to(device_);
+  }
+
+  // For kSampleProgram. The table is too short, so that some indices are clamped.
+  std::shared_ptr<const Functions> functions(int heads, int keys) {
+    const int distances = keys / 4;
+    return std::make_shared<Functions>(
+        Functions{.program = program_with_id(kSampleProgram),
+                  .captured = {numbers({heads, distances}, at::kFloat), numbers({keys}, at::kLong, 64)},
+                  .params = {.captured = {{{heads, distances}, {uint32_t(distances), 1}}, {{keys}, {1}}},
+                             .numbers = {3, 1, std::bit_cast<uint32_t>(0.25f)}},
+                  .first_query = kFirstQuery});
   }
 
   bool is_causal_;

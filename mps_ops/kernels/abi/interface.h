@@ -21,18 +21,21 @@
   CONSTANT(stores_grad_logits, 271)                                      \
   CONSTANT(page_size, 272) /* 0 without a block table, or kOnePage */    \
   CONSTANT(commits_length, 273)                                          \
-  CONSTANT(has_counts, 274)
+  CONSTANT(has_counts, 274)                                              \
+  CONSTANT(block_tokens, 275) /* these two are 0 without a block mask */ \
+  CONSTANT(block_keys, 276)
 
 namespace fm {
 
 // That a kernel takes beside its parameter struct.
-FM_CONST int kMaxBuffers = 23;
+FM_CONST int kMaxBuffers = 29;
 
 // What turns a product q.k into a score. Where the logit is just a positive multiple of the product, the softmax
 // applies that factor for free, and the product itself serves.
 FM_CONST int kKeepProduct = 0;
 FM_CONST int kScaleProduct = 1;
 FM_CONST int kCapProduct = 2;
+FM_CONST int kModifyProduct = 3;  // by FlexAttention's score function, which also scales it
 
 // A page's size is a multiple of this.
 FM_CONST int kPageAlignment = 16;
@@ -54,6 +57,15 @@ FM_CONST int kFloats = 3;
 // A mask's tiles are labeled in groups of this many, as a pair of words with a bit for each tile. In the first word it
 // says that the tile shows a key, and in the second that it holds anything but "shown, with no bias".
 FM_CONST int kTilesPerLabel = 32;
+
+// A block mask is a float32 mask with an entry for each block. That is -inf where the block is empty, 0 where it is
+// full, and any other number where the mask function decides.
+FM_CONST float kPartialBlock = 1;
+
+// What score and mask functions may capture. Metal binds at most 31 buffers.
+FM_CONST int kMaxCaptured = 8;
+FM_CONST int kMaxCapturedRank = 4;
+FM_CONST int kMaxNumbers = 64;
 
 // A threadgroup's place in a launch's grid. A grid may take several dispatches, so every parameter struct starts with
 // the place of its dispatch's first threadgroup.
@@ -109,6 +121,16 @@ struct ScoreParams {
   float unit_log2;  // unit * log2(e)
 };
 
+struct CapturedLayout {
+  int sizes[kMaxCapturedRank];
+  uint32_t strides[kMaxCapturedRank];  // in elements
+};
+
+struct ProgramParams {
+  CapturedLayout captured[kMaxCaptured];
+  uint32_t numbers[kMaxNumbers];  // the bits of an int or a float
+};
+
 struct AttentionParams {
   Group origin;
   int label_pairs;  // for each row tile; 0 if the mask has not been labeled
@@ -132,7 +154,7 @@ struct AttentionParams {
   Window window;
   DropoutParams dropout;
   int batch;
-  int unused;
+  int first_query;  // FlexAttention's q_idx for token 0, in a part of a larger call
   int heads;
   int tokens;
   int later_tokens;  // queries that follow q's own, in a part of a larger call
@@ -146,11 +168,17 @@ struct AttentionParams {
   int has_grad_lse;
   int band_keys;  // in a row of the logits' gradient
   ScoreParams score;
+#if !defined(FM_KERNEL) || FM_HAS_PROGRAM  // last, so that other kernels can do without it
+  ProgramParams program;
+#define FM_PROGRAM_BYTES (kMaxCaptured * 32 + kMaxNumbers * 4)
+#else
+#define FM_PROGRAM_BYTES 0
+#endif
 };
 
 struct LabelParams {
   Group origin;
-  int unused;
+  int misalignment;  // how many entries into a chunk of memory the mask starts
   Strides mask;
   Strides labels;
   int kv_heads;    // 1 if the mask is the same for all heads
@@ -160,6 +188,8 @@ struct LabelParams {
   int group_size;
   int tile_rows;
   Span visible;  // holds every key that token 0 can see, at any valid length
+  int first_query;
+  int unused;
 };
 
 struct ReduceParams {
@@ -215,8 +245,9 @@ struct ProbeParams {
 static_assert(sizeof(Strides) == 4 * 8, "Strides is padded");
 static_assert(sizeof(LengthSource) == 8 + 2 * 4, "LengthSource is padded");
 static_assert(sizeof(Packing) == 2 * 16 + 4 * 4, "Packing is padded");
-static_assert(sizeof(AttentionParams) == 16 + 12 * 32 + 4 * 16 + 48 + 24 * 4, "AttentionParams is padded");
-static_assert(sizeof(LabelParams) == 16 + 2 * 32 + 8 * 4, "LabelParams is padded");
+static_assert(sizeof(AttentionParams) == 16 + 12 * 32 + 4 * 16 + 48 + 24 * 4 + FM_PROGRAM_BYTES,
+              "AttentionParams is padded");
+static_assert(sizeof(LabelParams) == 16 + 2 * 32 + 10 * 4, "LabelParams is padded");
 static_assert(sizeof(ReduceParams) == 16 + 32 + 6 * 4, "ReduceParams is padded");
 static_assert(sizeof(AppendParams) == 16 + 8 * 32 + 3 * 16 + 12 * 4, "AppendParams is padded");
 

@@ -35,7 +35,7 @@ FM_FUNC TermTiles differentiate_tile(const thread PairProducts& products, StepRe
   const ScoreTile scores = scores_of(products.scores, work);
   ScoreTile biased = scores;
   if (!IsPlain) {
-    if (key_work.must_read_mask(first)) apply_turned<AddMask>(biased, work, first, place);
+    if (key_work.must_read_mask(first)) apply_turned<ApplyMask>(biased, work, first, place);
     if (slope_storage != kAbsent) apply_turned<SubtractDistance>(biased, work, first, place);
     if (key_work.has_edge(first)) apply_turned<HideInvisible>(biased, work, first, place);
   }
@@ -43,8 +43,9 @@ FM_FUNC TermTiles differentiate_tile(const thread PairProducts& products, StepRe
   FM_EACH (nth, ScoreTile::kHeld) {
     const RowRecord record = records.at(place.column(nth));
     FM_EACH (key, kLaneRows) {
-      const Terms terms = differentiate<IsPlain>(scores.at(key, nth), biased.at(key, nth),
-                                                 products.grad_weights.at(key, nth), record, place.row(key), work);
+      const Terms terms =
+          differentiate<IsPlain>(scores.at(key, nth), biased.at(key, nth), products.grad_weights.at(key, nth), record,
+                                 first + place.column(nth), place.row(key), work);
       tiles.weights.set(key, nth, terms.weight);
       tiles.grad_products.set(key, nth, terms.grad_product);
     }

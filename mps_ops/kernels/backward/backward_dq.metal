@@ -1,5 +1,5 @@
-// The gradient of the queries, and on request that of the logits. One threadgroup takes a tile of query rows through
-// the keys that they see, as prefill does, and computes each tile of probabilities anew.
+// The gradient of the queries, and on request that of the logits or of a score function's load. One threadgroup takes a
+// tile of query rows through the keys that they see, as prefill does, and computes each tile of probabilities anew.
 #include "kernels/backward/pair_stream.h"
 #include "kernels/backward/tile_gradient.h"
 
@@ -31,11 +31,13 @@ FM_FUNC ScoreTile differentiate_tile(const thread PairProducts& products, const 
   FM_EACH (row, kLaneRows) {
     FM_EACH (nth, ScoreTile::kHeld) {
       const int key = first + place.column(nth);
-      const Terms terms = differentiate<IsPlain>(scores.at(row, nth), biased.at(row, nth),
-                                                 products.grad_weights.at(row, nth), records.of[row], key, work);
+      const Terms terms =
+          differentiate<IsPlain>(scores.at(row, nth), biased.at(row, nth), products.grad_weights.at(row, nth),
+                                 records.of[row], place.row(row), key, work);
       grad_products.set(row, nth, terms.grad_product);
       if (stores_grad_logits != 0 && place.result_part == 0 && place.row(row) < work.rows.end && work.keys.holds(key)) {
-        grad_logits[int64_t(work.flat_row(place.row(row))) * band_keys + key - first_of_band] = terms.grad_logit;
+        grad_logits[int64_t(work.flat_row(place.row(row))) * band_keys + key - first_of_band] =
+            has_score_mod() ? terms.grad_product : terms.grad_logit;
       }
     }
   }

@@ -15,17 +15,23 @@ struct Terms {
 // `score` is as `score_of` gave it, `biased` is after the rules, and `grad_weight` is grad_out . v. In a plain tile no
 // rule applies and every row has an offset, which saves more than half of the instructions.
 template <bool IsPlain>
-FM_FUNC Terms differentiate(float score, float biased, float grad_weight, RowRecord row, int key,
+FM_FUNC Terms differentiate(float score, float biased, float grad_weight, RowRecord record, int row, int key,
                             const thread Work& work) {
   const constant AttentionParams& params = *work.params;
+  // Beside a score function, the rules only hide keys. So it may come after them, and no tile of its results is kept.
+  const Evaluated modified = work.evaluated(biased, work.indices_of(row, key));
+  if (has_score_mod() && (IsPlain || biased != FM_HIDDEN)) biased = modified.score;
   // A huge logit can round above the forward's maximum, by enough to overflow.
-  const float below_max = min(biased * params.score.unit, row.max) - row.max;
-  const float probability = IsPlain ? fast::exp2(fma(score, params.score.unit_log2, row.offset()))
-                                    : fast::exp2(below_max * M_LOG2E_F) * row.inverse_sum;
-  const float boost = has_dropout == 0 ? 1.0f : work.keeps(row.word, key) ? params.dropout.boost : 0.0f;
-  // A hidden value's product may have overflowed.
-  const float grad_logit = !IsPlain && probability == 0.0f ? 0.0f : probability * (grad_weight * boost - row.delta);
-  return Terms{probability * boost, grad_logit, grad_product_of(grad_logit, score, work)};
+  const float below_max = min(biased * params.score.unit, record.max) - record.max;
+  const float probability = IsPlain ? fast::exp2(fma(biased, params.score.unit_log2, record.offset()))
+                                    : fast::exp2(below_max * M_LOG2E_F) * record.inverse_sum;
+  const float boost = has_dropout == 0 ? 1.0f : work.keeps(record.word, key) ? params.dropout.boost : 0.0f;
+  const float grad_logit = probability * (grad_weight * boost - record.delta);
+  // A hidden value's product may have overflowed, and so may a score function's derivative.
+  const bool is_hidden = (!IsPlain || has_score_mod()) && probability == 0.0f;
+  const float grad_product =
+      has_score_mod() ? grad_logit * modified.derivative : grad_product_of(grad_logit, score, work);
+  return Terms{probability * boost, is_hidden ? 0.0f : grad_logit, is_hidden ? 0.0f : grad_product};
 }
 
 // Gradients are often far outside float16's range. Where the product takes its weights in float16, each row of a sum

@@ -7,7 +7,7 @@
 #include "kernels/common/work.h"
 
 FM_FUNC float score_of(float product, const thread Work& work) {
-  if (score_transform == kKeepProduct) return product;
+  if (score_transform == kKeepProduct || has_score_mod()) return product;
   const float scaled = product * work.params->score.scale;
   if (score_transform == kScaleProduct) return scaled;
   const constant ScoreParams& cap = work.params->score;
@@ -20,6 +20,43 @@ FM_FUNC float grad_product_of(float grad_score, float score, const thread Work& 
   const float saturation = min(fabs(score * work.params->score.inverse_softcap), 1.0f);  // drops a hidden key's NaN
   return grad_score * fma(-saturation, saturation, 1.0f);
 }
+
+// FlexAttention's score function. The backward applies it in `differentiate`, together with its derivative.
+struct ModifyScore {
+  const thread Work* work;
+  Indices first;
+
+  FM_FUNC ModifyScore(const thread Work& of, int row, int key) : work(&of), first(of.indices_of(row, key)) {}
+
+  FM_FUNC float applied_to(float product, int ahead) const {
+    return work->evaluated(product, first.ahead_by(ahead)).score;
+  }
+};
+
+// Keys past the last one are left to HideInvisible.
+struct HideByBlockMask {
+  const thread Work* work;
+  Indices first;
+  MaskRow blocks;
+
+  FM_FUNC HideByBlockMask(const thread Work& of, int row, int key)
+      : work(&of),
+        first(of.indices_of(row, key)),
+        blocks(of.inputs.mask, of.params->mask, of.batch, first.head,
+               block_of(first.query, of.params->first_query + of.params->tokens, block_tokens), 0) {}
+
+  static FM_FUNC int block_of(int index, int end, int size) {
+    return int(uint(min(index, end - 1)) / uint(max(size, 1)));
+  }
+
+  FM_FUNC float applied_to(float score, int ahead) const {
+    const bool is_one_block = block_keys % (kOwnsKeys ? kRows : kStepKeys) == 0;  // which is then looked up once
+    const float block =
+        blocks.bias_at(block_of(first.key + (is_one_block ? 0 : ahead), work->params->key_limit, block_keys));
+    const bool is_allowed = work->evaluated(0.0f, first.ahead_by(ahead)).is_shown;
+    return block == 0.0f || (block != FM_HIDDEN && is_allowed) ? score : FM_HIDDEN;
+  }
+};
 
 struct AddMask {
   MaskRow mask;
@@ -35,6 +72,13 @@ struct AddMask {
     return bias == FM_HIDDEN ? bias : score + bias;
   }
 };
+
+// A call with a program has no other mask than a block mask.
+#if FM_HAS_PROGRAM
+using ApplyMask = HideByBlockMask;
+#else
+using ApplyMask = AddMask;
+#endif
 
 // ALiBi.
 struct SubtractDistance {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/abi/dropout.h"
+#include "kernels/common/program.h"
 #include "kernels/common/sequence.h"
 #include "kernels/kv/loaders.h"
 
@@ -14,14 +15,15 @@
       const device int* counts, const device int* query_starts, const device int* key_starts,                    \
       const device uchar* mask, const device uint* labels, const device uchar* sinks, const device uchar* slopes, \
       const device uint* seed, const device int* block_table, const device uchar* k_exponents,                   \
-      const device uchar* v_exponents
+      const device uchar* v_exponents FM_CAPTURED_ARGUMENTS
 
 #define FM_ATTENTION_ARGUMENTS                                                                                   \
   FM_INPUT_ARGUMENTS, device Output* out, device float* row_max, device float* denominator,                      \
       device int* committed_length, device int* lags
 
 #define FM_OPTIONAL_INPUTS OptionalInputs{Lengths{kv_len, kv_start, counts, query_starts, key_starts},           \
-                                          mask, labels, sinks, slopes, seed, block_table, k_exponents, v_exponents}
+                                          mask, labels, sinks, slopes, seed, block_table, k_exponents, v_exponents,  \
+                                          FM_CAPTURED}
 // clang-format on
 
 // The buffers that a call may do without.
@@ -35,6 +37,7 @@ struct OptionalInputs {
   const device int* block_table;
   const device uchar* k_exponents;
   const device uchar* v_exponents;
+  Captured captured;
 };
 
 // The keys that a threadgroup takes in one turn of its main loop.
@@ -68,6 +71,13 @@ struct Work {
   FM_FUNC int head_of(int row) const { return kv_head * group_size + head_in_group(row); }
   FM_FUNC float sink_of(int row) const {
     return read_number(inputs.sinks, head_of(row) * params->sinks.head, sink_storage);
+  }
+
+  FM_FUNC Indices indices_of(int row, int key) const {
+    return Indices{batch, head_of(row), params->first_query + token_of(row), key};
+  }
+  FM_FUNC Evaluated evaluated(float product, Indices at) const {
+    return evaluate(product, at, *params, inputs.captured);
   }
 
   // Its index in a dense [batch, head, token] tensor.

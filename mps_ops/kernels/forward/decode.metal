@@ -23,7 +23,8 @@
   while (first < work.keys.end) {
     const int next = work.step_after(first);
     Scores scores = score(queries, keys, work);
-    if (work.must_read_mask(first)) apply<AddMask>(scores, work, first, place);
+    if (has_score_mod()) apply<ModifyScore>(scores, work, first, place);
+    if (work.must_read_mask(first)) apply<ApplyMask>(scores, work, first, place);
     if (slope_storage != kAbsent) apply<SubtractDistance>(scores, work, first, place);
     apply<HideInvisible>(scores, work, first, place);
 

@@ -21,6 +21,7 @@
     ScoreTile scores;
     if (stream.has_rows) {
       scores = scores_of(stream.multiply_keys(softmax.output), work);
+      if (has_score_mod()) apply<ModifyScore>(scores, work, first, place);
       apply_rules(scores, work, first, place);
     }
 

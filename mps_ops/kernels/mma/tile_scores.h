@@ -70,7 +70,7 @@ FM_FUNC bool needs_rules(const thread Work& work, int first) {
 
 // Only a tile that the mask marks or that an edge cuts through pays for it.
 FM_FUNC void apply_rules(thread ScoreTile& scores, const thread Work& work, int first, TileLane place) {
-  if (work.must_read_mask(first)) apply<AddMask>(scores, work, first, place);
+  if (work.must_read_mask(first)) apply<ApplyMask>(scores, work, first, place);
   if (slope_storage != kAbsent) apply<SubtractDistance>(scores, work, first, place);
   if (has_edge(work, first)) apply<HideInvisible>(scores, work, first, place);
 }

@@ -1,0 +1,172 @@
+"""Everything that a score function may call, alone and in random expressions, forward and backward."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DTYPES, long_case, long_if_simulated
+from support.flex import check_flex, exact_inputs
+
+import torch_fm_attn as fa
+from torch_fm_attn._flex.operations import FUNCTIONS
+
+# Of a real x, a real y of at least 1, an integer i, and an integer j that is not 0. Those that jump come first, and get
+# operands that every device holds exactly. They also give such results.
+JUMPING = {
+    "floor": lambda x, y, i, j: x.floor() + i.floor(),
+    "ceil": lambda x, y, i, j: torch.ceil(x),
+    "round": lambda x, y, i, j: x.round(),
+    "trunc": lambda x, y, i, j: x.trunc(),
+    "sign": lambda x, y, i, j: x.sign() - i.sign(),
+    "remainder": lambda x, y, i, j: x % y + torch.remainder(x, -y) + i % j,
+    "fmod": lambda x, y, i, j: x.fmod(y) + torch.fmod(i, j),
+    "floor_divide": lambda x, y, i, j: (x.long() + 0.5) // 0.75 + i // j + 7 // j,
+    "div": lambda x, y, i, j: i.div(j, rounding_mode="trunc") - torch.div(i, j, rounding_mode="floor"),
+    "lt": lambda x, y, i, j: (x < y) * x + (i <= j) - (i > x).int() + (i >= j).float(),
+    "eq": lambda x, y, i, j: torch.where((i == j) | (x != 0), x, -1.5),
+    "bitwise_and": lambda x, y, i, j: ((i & j) + (i | 5) - (i ^ j) + ~i) % 5,
+    "bitwise_left_shift": lambda x, y, i, j: ((i << 3) + (j >> 1) + (1 << abs(j))) % 7,
+    "logical_and": lambda x, y, i, j: torch.logical_and(i, x > 0) + 2 * (i > 0).logical_xor(j > 0),
+    "logical_not": lambda x, y, i, j: x.masked_fill(~(i > 0) & torch.logical_or(torch.logical_not(x), j > 1), 2),
+    "to": lambda x, y, i, j: x.to(torch.int32) + x.bool().long() + i.to(x.dtype) / 2,
+    "isnan": lambda x, y, i, j: (i / i).isnan() * 2 + (j / i).isinf() - (j / i).isfinite().int(),
+    "abs": lambda x, y, i, j: x.abs() - abs(i),
+    "minimum": lambda x, y, i, j: torch.minimum(x, y) + torch.max(x, -y) + i.maximum(j),
+    "clamp": lambda x, y, i, j: x.clamp(-1, 1) + i.clamp(min=0) + x.clamp_max(y) + torch.clamp_min(x, 0.5),
+    "relu": lambda x, y, i, j: F.relu(x),
+    "full_like": lambda x, y, i, j: torch.full_like(x, 2) * x + torch.ones_like(i) - i.new_zeros(()),
+    "long": lambda x, y, i, j: (i.long() * 3_000_000_019 + 2**40) // (j.long() * 1_000_000_007) % 4,
+    "int pow": lambda x, y, i, j: (i**2 + j**3 + 2 ** abs(j)) % 5,
+}
+SMOOTH = {
+    "add": lambda x, y, i, j: torch.add(x, y, alpha=0.5) + (1 - x) * np.float32(0.25) - -y,
+    "mul": lambda x, y, i, j: x * y / 4 + x.square() / 8,
+    "reciprocal": lambda x, y, i, j: x / y + 2 / y + y.reciprocal() + i / j,
+    "sqrt": lambda x, y, i, j: y.sqrt() + torch.rsqrt(y),
+    "exp": lambda x, y, i, j: (-y).exp() + torch.exp2(x / 4) + (x / 8).expm1(),
+    "log": lambda x, y, i, j: y.log() + y.log2() - y.log10() + torch.log1p(y / 4 - 0.25),
+    "sin": lambda x, y, i, j: x.sin() + torch.cos(y),
+    "tanh": lambda x, y, i, j: 3 * torch.tanh(x / 3),
+    "sigmoid": lambda x, y, i, j: x.sigmoid() + F.silu(x) + F.logsigmoid(x),
+    "softplus": lambda x, y, i, j: F.softplus(x, 2),
+    "pow": lambda x, y, i, j: y ** (x / 8) + (x / 4) ** 3 + 1.5 ** (-y) + y**-0.5,
+}
+ALL = JUMPING | SMOOTH
+NAMES = list(ALL)
+GROUPS = [NAMES[first::9] for first in range(9)]
+
+
+def operands(score, b, h, q_idx, kv_idx):
+    return score, abs(score) + 1, (q_idx - kv_idx) % 9 - 4, (kv_idx + b) % 4 * 2 - 3
+
+
+@pytest.mark.parametrize("names", [GROUPS[0], *map(long_if_simulated, GROUPS[1:])], ids="-".join)
+def test_each_function(device, names):
+    """Each head has one of them."""
+
+    def score_mod(score, b, h, q_idx, kv_idx):
+        given = operands(score, b, h, q_idx, kv_idx)
+        return sum((ALL[name](*given) * (h == nth) for nth, name in enumerate(names)), start=score / 2)
+
+    check_flex(device, exact_inputs((4, 2, 16), 9, 40), lambda: (score_mod, None))
+
+
+def test_the_cases_call_every_function(monkeypatch):
+    called = set()
+    emit = fa._flex.trace.Trace.emit
+    monkeypatch.setattr(
+        fa._flex.trace.Trace, "emit", lambda trace, line, kind: called.add(line.split()[0]) or emit(trace, line, kind)
+    )
+    for function in ALL.values():
+        fa.flex_attention(*exact_inputs((1, 1, 16), 1, 1), lambda *given, f=function: f(*operands(*given)))
+    assert set(torch.ops.fm_attn_internal.operations()) - called == {"chain"}  # which only derivatives take
+
+
+def test_every_name_is_one_of_pytorch_s():
+    assert [
+        name
+        for name in FUNCTIONS
+        if not any(hasattr(owner, name) for owner in (torch, torch.Tensor, F, torch.ops.aten))
+    ] == []
+
+
+def random_functions(seed):
+    """Jumps come first and smooth functions after them, so that no rounding error is magnified."""
+    draw = random.Random(seed)
+    jumping, smooth = draw.sample(list(JUMPING.values()), 2), draw.sample(list(SMOOTH.values()), 2)
+    shift, period = draw.randrange(-9, 9), draw.randrange(2, 7)
+
+    def make(table, labels):
+        def score_mod(score, b, h, q_idx, kv_idx):
+            x, y, i, j = operands(score + table[h, (q_idx - kv_idx + shift) % 8], b, h, q_idx, kv_idx)
+            for function in jumping:
+                x = function(x, y, i, j) / 2 + score / 2
+            for function in smooth:
+                x = function(x.tanh() * 3, x.sigmoid() * 4 + 1, i, j)
+            return x + table[h, 0] * score
+
+        def mask_mod(b, h, q_idx, kv_idx):
+            return (labels[b, q_idx] <= labels[b, kv_idx]) & ((kv_idx + shift) // period % 5 != h)
+
+        return score_mod, mask_mod
+
+    return make, draw
+
+
+@pytest.mark.parametrize("seed", [0, *map(long_if_simulated, range(1, 8)), *map(long_case, range(8, 48))])
+def test_random_expressions(device, seed):
+    make, draw = random_functions(seed)
+    heads, tokens, keys = draw.choice([(6, 2, 64), (2, 2, 16)]), draw.choice([1, 5, 70]), draw.choice([70, 300])
+    table = (torch.randint(-8, 9, (heads[0], 8)) / 4).requires_grad_()
+    tensors = table, torch.randint(3, (2, keys)).sort(descending=True).values
+    inputs = exact_inputs(heads, tokens, keys, dtype=DTYPES[(seed + 1) % 3])
+    check_flex(device, inputs, make, tensors, block_size=draw.choice([128, 32, (5, 24)]))
+
+
+def values_of(device, function, count):
+    """With one key, a row's lse is its score."""
+    rows = torch.zeros(1, 1, count, 16, device=device)
+    return fa.flex_attention(rows, rows[:, :, :1], rows[:, :, :1], function, return_lse=True)[1].flatten().tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, long_if_simulated(torch.int64)])
+def test_integers_at_their_limits_divide_as_in_pytorch(device, dtype):
+    limits = torch.iinfo(dtype)
+    numbers = torch.tensor([limits.min, limits.min + 1, -7, -1, 1, 2, 7, limits.max], dtype=dtype)
+    a, b = torch.cartesian_prod(numbers, numbers).unbind(1)
+    b = b.where((a != limits.min) | (b != -1), 3)  # that quotient overflows
+    a, b, quotient, rest = (column.to(device) for column in (a, b, a // b, a % b))
+
+    def is_right(score, batch, h, i, kv_idx):
+        return (a[i] // b[i] == quotient[i]) & (a[i] % b[i] == rest[i]) & (a[i] // (b[i] - b[i]) == a[i])
+
+    assert values_of(device, is_right, 64) == [1] * 64
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.bfloat16,
+        *map(long_if_simulated, (torch.float16, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int64)),
+    ],
+)
+def test_a_negative_index_counts_from_the_end_and_any_other_is_clamped(device, dtype):
+    if (device, dtype) == ("mps", torch.float64):
+        pytest.skip("mps has no float64")
+    table = torch.tensor([[9, 1], [9, 0], [9, 3]]).to(dtype).to(device)[:, 1]
+    indices = torch.tensor([-(2**63), -4, -3, -1, 0, 1, 3, 2**32 + 1]).to(device)
+    first, middle, last = table.tolist()
+    expected = [first, first, first, last, first, middle, last, last]
+    assert values_of(device, lambda score, b, h, i, kv_idx: table[indices[i]], 8) == expected
+
+
+def test_an_infinite_derivative_in_a_branch_that_is_not_taken_does_no_harm(device):
+    def score_mod(score, b, h, q_idx, kv_idx):
+        return torch.where(kv_idx % 3 == 0, -math.inf, (score.relu() * 0 + score.relu()).sqrt() * (score > 1))
+
+    q, k, v = (rows.to(device).requires_grad_() for rows in exact_inputs((2, 2, 16), 9, 40))
+    gradients = torch.autograd.grad(fa.flex_attention(q, k, v, score_mod).square().sum(), (q, k, v))
+    assert all(gradient.isfinite().all() and gradient.any() for gradient in gradients)

@@ -1,0 +1,1 @@
+"""FlexAttention: its functions are traced into a program, which the kernels run."""

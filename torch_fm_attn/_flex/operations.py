@@ -1,0 +1,288 @@
+"""The PyTorch functions that a score or mask function may call, in terms of the program's operations.
+
+Importing this module makes them the methods and operators of `Value`. Parameters have PyTorch's names.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .trace import BOOL, DTYPES, FLOAT, INT, LONG, PartlyIndexed, Trace, Value, kind_of, kind_of_dtype, refuse
+
+Function = Callable[..., Any]
+
+_OF_BOOLS = {"add": "bitwise_or", "mul": "bitwise_and", "bitwise_not": "logical_not"}
+
+
+def _trace_of(*operands: Any) -> Trace:
+    for operand in operands:
+        if isinstance(operand, Value):
+            return operand.trace
+    raise AssertionError("PyTorch calls a Value's functions only with one")
+
+
+def _apply(name: str, operands: tuple[Any, ...], least: int = BOOL, most: int = FLOAT, gives: int | None = None) -> Any:
+    """Promotes the operands to one kind, from `least` to `most`."""
+    trace, kind = _trace_of(*operands), max([least, *[kind_of(operand) for operand in operands]])
+    if kind > most:
+        raise TypeError(f"a score or mask function calls {name} on floats, but it takes only integers")
+    lines = "".join([f" {trace.as_kind(operand, kind).line}" for operand in operands])
+    return trace.emit((_OF_BOOLS.get(name, name) if kind == BOOL else name) + lines, kind if gives is None else gives)
+
+
+def _unary(name: str, least: int = BOOL, most: int = FLOAT, gives: int | None = None) -> Function:
+    return lambda input: _apply(name, (input,), least, most, gives)
+
+
+def _binary(name: str, least: int = BOOL, most: int = FLOAT, gives: int | None = None) -> Function:
+    return lambda input, other: _apply(name, (input, other), least, most, gives)
+
+
+def _swapped(function: Function) -> Function:
+    return lambda input, other: function(other, input)
+
+
+def _promoted(*operands: Any, least: int = BOOL) -> list[Any]:
+    """For operands that are used more than once, since each use of a Python number takes a slot."""
+    trace, kind = _trace_of(*operands), max([least, *[kind_of(operand) for operand in operands]])
+    return [trace.as_kind(operand, kind) for operand in operands]
+
+
+def _logical(name: str) -> Function:
+    def function(input: Any, other: Any) -> Any:
+        trace = _trace_of(input, other)
+        return _apply(name, (trace.as_kind(input, BOOL), trace.as_kind(other, BOOL)))
+
+    return function
+
+
+def _where(condition: Any, input: Any, other: Any) -> Any:
+    if kind_of(condition) != BOOL:
+        raise TypeError(f"a score or mask function gives where a condition of {DTYPES[kind_of(condition)]}, not bool")
+    trace, kind = _trace_of(condition, input, other), max(kind_of(input), kind_of(other))
+    operands = trace.as_kind(condition, BOOL), trace.as_kind(input, kind), trace.as_kind(other, kind)
+    return trace.emit(f"where {operands[0].line} {operands[1].line} {operands[2].line}", kind)
+
+
+def _add(input: Any, other: Any, alpha: Any = None) -> Any:
+    return _apply("add", (input, other if alpha is None else other * alpha))
+
+
+def _sub(input: Any, other: Any, alpha: Any = None) -> Any:
+    return _apply("sub", (input, other if alpha is None else other * alpha), INT)
+
+
+def _is_number(operand: Any) -> bool:
+    return not isinstance(operand, (Value, Tensor))
+
+
+def _checked_divisor(input: Any, other: Any) -> Any:
+    if _is_number(other) and max(kind_of(input), kind_of(other)) < FLOAT and other == 0:
+        raise ZeroDivisionError("a score or mask function divides an integer by 0")
+    return other
+
+
+def _div(input: Any, other: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode == "floor":
+        return _floor_divide(input, other)
+    if rounding_mode == "trunc":
+        input, other = _promoted(input, _checked_divisor(input, other), least=INT)
+        return (input / other).trunc() if input.kind == FLOAT else (input - input.fmod(other)) // other
+    if rounding_mode is not None:
+        raise ValueError(f"rounding_mode is {rounding_mode!r}, but it must be None, 'floor' or 'trunc'")
+    # As in a softcap. A division costs ten times as much, but others stay exact, since they may be rounded to an index.
+    if type(input) is Value and input.line == 0 and _is_number(other) and kind_of(other) > BOOL and other != 0:
+        return input * (1 / other)  # type: ignore[operator]
+    return _apply("div", (input, other), FLOAT)
+
+
+def _remainder(input: Any, other: Any) -> Any:
+    return _apply("remainder", (input, _checked_divisor(input, other)), INT)
+
+
+def _floor_divide(input: Any, other: Any) -> Any:
+    input, other = _promoted(input, _checked_divisor(input, other), least=INT)
+    return ((input - input % other) / other).round() if input.kind == FLOAT else _apply("floor_divide", (input, other))
+
+
+def _fmod(input: Any, other: Any) -> Any:
+    input, other = _promoted(input, _checked_divisor(input, other), least=INT)
+    return input % _where(input < 0, -abs(other), abs(other))
+
+
+def _pow(input: Any, exponent: Any) -> Any:
+    if type(exponent) is int and exponent == 2:  # the one number whose value shapes the program
+        return _apply("mul", (input, input), INT)
+    return _apply("pow", (input, exponent), INT)
+
+
+def _clamp(input: Any, min: Any = None, max: Any = None) -> Any:
+    """`maximum` would halve the gradient at a bound."""
+    if min is not None:
+        input, min = _promoted(input, min)
+        input = _where(input < min, min, input)
+    if max is not None:
+        input, max = _promoted(input, max)
+        input = _where(input > max, max, input)
+    return input
+
+
+def _rounding(function: Function) -> Function:
+    return lambda input: function(input) if kind_of(input) == FLOAT else input
+
+
+def _softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
+    scaled = input * float(beta)
+    return _where(scaled > threshold, input, scaled.exp().log1p() / beta)
+
+
+def _to(input: Any, *targets: Any, **named: Any) -> Any:
+    """Every value is on the call's device already."""
+    for target in (*targets, *named.values()):
+        if isinstance(target, (torch.dtype, Value, Tensor)):
+            kind = kind_of_dtype(target) if isinstance(target, torch.dtype) else kind_of(target)
+            return _trace_of(input, target).as_kind(input, kind)
+    return input
+
+
+def _cast(dtype: torch.dtype) -> Function:
+    return lambda input: _to(input, dtype)
+
+
+def _full_like(input: Any, fill_value: Any, dtype: torch.dtype | None = None, device: Any = None) -> Any:
+    return _trace_of(input, fill_value).as_kind(fill_value, kind_of(input) if dtype is None else kind_of_dtype(dtype))
+
+
+def _new_full(input: Any, size: Any, fill_value: Any, **named: Any) -> Any:
+    if len(size) > 0:
+        refuse(f"makes a tensor of shape {list(size)}")
+    return _full_like(input, fill_value, **named)
+
+
+def _getitem(input: Any, index: Any) -> Any:
+    indices = index if isinstance(index, tuple) else (index,)
+    if isinstance(input, PartlyIndexed):
+        return input.trace.load(input.tensor, input.indices + indices)
+    if isinstance(input, Value):
+        refuse("indexes a scalar")
+    return _trace_of(*indices).load(input, indices)
+
+
+_REAL = ("sqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "sigmoid")
+_BITWISE = ("and", "or", "xor")
+
+FUNCTIONS: dict[str, Function] = {
+    **{name: _unary(name, FLOAT) for name in _REAL},
+    **{name: _binary(name, gives=BOOL) for name in ("lt", "le", "eq", "ne")},
+    **{name: _binary(name) for name in ("mul", "minimum", "maximum")},
+    **{f"bitwise_{name}": _binary(f"bitwise_{name}", most=LONG) for name in _BITWISE},
+    **{f"logical_{name}": _logical(f"bitwise_{name}") for name in _BITWISE},
+    **{name: _binary(name, INT, LONG) for name in ("bitwise_left_shift", "bitwise_right_shift")},
+    **{name: _cast(getattr(torch, name)) for name in ("bool", "int", "long", "float", "half", "bfloat16", "double")},
+    "gt": _swapped(_binary("lt", gives=BOOL)),
+    "ge": _swapped(_binary("le", gives=BOOL)),
+    "bitwise_not": _unary("bitwise_not", most=LONG),
+    "logical_not": _unary("logical_not", gives=BOOL),
+    "add": _add,
+    "sub": _sub,
+    "div": _div,
+    "floor_divide": _floor_divide,
+    "remainder": _remainder,
+    "fmod": _fmod,
+    "pow": _pow,
+    "neg": _unary("neg", INT),
+    "abs": _unary("abs"),
+    "sign": lambda input: _to((input > 0).int() - (input < 0).int(), input),
+    "square": lambda input: input * input,
+    "reciprocal": lambda input: 1.0 / input,
+    "rsqrt": lambda input: 1.0 / input.sqrt(),
+    "log10": lambda input: input.log() * math.log10(math.e),
+    "floor": _rounding(_unary("floor")),
+    "round": _rounding(_unary("round")),
+    "ceil": _rounding(lambda input: -(-input).floor()),
+    "trunc": _rounding(lambda input: _where(input < 0, input.ceil(), input.floor())),
+    "relu": lambda input, inplace=False: _where(input <= 0, 0, input),
+    "silu": lambda input, inplace=False: input * input.sigmoid(),
+    "softplus": _softplus,
+    "log_sigmoid": lambda input: -_softplus(-input),
+    "isnan": lambda input: input != input,
+    "isinf": lambda input: abs(input) == math.inf,
+    "isfinite": lambda input: abs(input) < math.inf,
+    "where": _where,
+    "masked_fill": lambda input, mask, value: _where(
+        mask, _trace_of(input, mask).as_kind(value, kind_of(input)), input
+    ),
+    "clamp": _clamp,
+    "clamp_min": lambda input, min: _clamp(input, min=min),
+    "clamp_max": lambda input, max: _clamp(input, max=max),
+    "to": _to,
+    "clone": lambda input: input,
+    "full_like": _full_like,
+    "zeros_like": lambda input, **named: _full_like(input, 0, **named),
+    "ones_like": lambda input, **named: _full_like(input, 1, **named),
+    "new_full": _new_full,
+    "new_zeros": lambda input, size, **named: _new_full(input, size, 0, **named),
+    "new_ones": lambda input, size, **named: _new_full(input, size, 1, **named),
+}
+
+_ALIASES = {
+    **{"subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "negative": "neg"},
+    **{"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "not_equal": "ne"},
+    **{"absolute": "abs", "min": "minimum", "max": "maximum", "clip": "clamp", "type": "to", "type_as": "to"},
+}
+FUNCTIONS |= {alias: FUNCTIONS[name] for alias, name in _ALIASES.items()}
+
+_BINARY_OPERATORS = {
+    **{"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide", "mod": "remainder"},
+    **{"pow": "pow", "lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift"},
+    **{name: f"bitwise_{name}" for name in _BITWISE},
+}
+FUNCTIONS |= {f"__{operator}__": FUNCTIONS[name] for operator, name in _BINARY_OPERATORS.items()}
+FUNCTIONS |= {f"__r{operator}__": _swapped(FUNCTIONS[name]) for operator, name in _BINARY_OPERATORS.items()}
+FUNCTIONS |= {f"__{name}__": FUNCTIONS[name] for name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs")}
+FUNCTIONS |= {"__invert__": FUNCTIONS["bitwise_not"], "__pos__": FUNCTIONS["clone"], "__getitem__": _getitem}
+
+
+def _call(cls: type, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
+    name = function.__name__
+    if name not in FUNCTIONS:
+        refuse(f"calls {name}")
+    if name == "where" and function is not torch.where:  # the method takes the condition second
+        return _where_method(*arguments, **(named or {}))
+    return FUNCTIONS[name](*arguments, **(named or {}))
+
+
+def _where_method(input: Any, condition: Any, other: Any) -> Any:
+    return _where(condition, input, other)
+
+
+def _refuse_attribute(value: Value, name: str) -> NoReturn:
+    if name.startswith("_") or not hasattr(Tensor, name):
+        raise AttributeError(name)
+    refuse(f"calls {name}")
+
+
+def _refuse_condition(value: Value) -> NoReturn:
+    refuse("uses Python's if, and, or, not, min or max on a tensor, in place of torch.where, &, |, ~ or torch.minimum")
+
+
+def _refuse_number(value: Value) -> NoReturn:
+    refuse("turns a tensor into a Python number, as math's functions and a list's index do")
+
+
+_MEMBERS: dict[str, Any] = {
+    **FUNCTIONS,
+    **dict.fromkeys(("__int__", "__float__", "__index__"), _refuse_number),
+    "where": _where_method,
+    "dtype": property(lambda value: DTYPES[kind_of(value)]),
+    "device": property(lambda value: value.trace.device),
+    "__bool__": _refuse_condition,
+    "__getattr__": _refuse_attribute,
+    "__torch_function__": classmethod(_call),
+    "__array_ufunc__": None,  # so that a NumPy number leaves the operator to us
+}
+for _name, _member in _MEMBERS.items():
+    setattr(Value, _name, _member)
