@@ -60,7 +60,7 @@ endif
 test-long: .venv/test-installed
 	$(call native-suite,.venv,long)
 	$(call simulated-suite,.venv,long)
-	$(if $(simulated-suite),FM_ATTN_SIMULATED_CHIP=M5 FM_ATTN_SIMULATED_MACOS=27 $(call simulated-suite,.venv,not long) tests/attention tests/cache)
+	$(if $(simulated-suite),FM_ATTN_SIMULATED_CHIP=M5 FM_ATTN_SIMULATED_MACOS=27 $(call simulated-suite,.venv,not long) tests/attention tests/cache tests/flex)
 	$(PYTHON_RUN) python tests/draws.py --device cpu --draws 5000 --processes 2
 	$(PYTHON_RUN) python tests/draws.py --device cpu --draws 2000 --processes 2 --gradients
 	$(PYTHON_RUN) python tests/architectures.py

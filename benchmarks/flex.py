@@ -126,7 +126,9 @@ def score_functions(device: str) -> Iterator[Row]:
         expected = _expected_rows(input_sets[0], causal.is_visible, make(table.cpu()), trains)
         calls = {}
         for side, flex in {FLEX: _compiled_flex(dynamic=False), OURS: fa.flex_attention}.items():
-            attend: Attend = partial(flex, block_mask=blocks, enable_gqa=True)
+            # With a table, stock's default backward needs more shared memory than an H100 has.
+            fitting = {"bwd_num_stages": 2} if trains and make is _relative_bias else None
+            attend: Attend = partial(flex, block_mask=blocks, enable_gqa=True, kernel_options=fitting)
             attend = partial(_learning, attend) if name == "learned" else partial(attend, score_mod=make(table))
             given = [(*inputs, table) for inputs in input_sets] if name == "learned" else input_sets
             calls[side] = checked_calls(side, with_backward(attend) if trains else attend, given, expected)

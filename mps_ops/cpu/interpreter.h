@@ -3,10 +3,17 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
 #include <memory>
 
 #include "cpu/rows.h"
 #include "cpu/schedule.h"
+
+namespace fm::operations {
+namespace precise = std;
+using std::fabs, std::floor, std::fma, std::rint;
+}  // namespace fm::operations
+
 #include "kernels/abi/operations.h"
 
 namespace fm::cpu {

@@ -108,6 +108,8 @@ struct alignas(Size * sizeof(T)) vec {
 #define uint4 metal::vec<uint, 4>
 #define ulong2 metal::vec<ulong, 2>
 
+METAL_FUNC float unfused_product(float a, float b) { return __fmul_rn(a, b); }
+
 namespace fast {
 METAL_FUNC float exp2(float value) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));

@@ -178,3 +178,17 @@ def test_hostile_positions(gpu):
     torch.ops.fm_attn.cache_append(k_new, v_new, k_cache, v_cache, 0, torch.tensor(HOSTILE).to(gpu))
     assert not k_cache.cpu().any()
     assert not v_cache.cpu().any()
+
+
+@pytest.mark.long_if_simulated
+def test_hostile_indices_and_block_lists(gpu):
+    inputs = [x.to(gpu) for x in make_inputs((3, 1, 64), 9, 270, dtype=torch.float16)]
+    indices, table = torch.tensor(HOSTILE).to(gpu), torch.randn(5).to(gpu)
+    blocks = fa.create_block_mask(lambda b, h, i, j: table[indices[j - 4]] != 0, None, None, 9, 270, gpu, (4, 100))
+    blocks.full_kv_num_blocks.fill_(2**31 - 1)
+    blocks.full_kv_indices[..., :2] = torch.tensor([-1, 2**31 - 1]).to(gpu)
+
+    def attend(q, k, v, table):
+        return fa.flex_attention(q, k, v, lambda s, b, h, i, j: s + table[indices[i] + j], blocks, enable_gqa=True)
+
+    assert all(gradient.isfinite().all() and gradient.any() for gradient in gradients_of(attend, *inputs, table))

@@ -40,7 +40,7 @@ def test_making_one_holds_no_value_for_each_pair(monkeypatch):
 
 
 def by_hand(kinds, block_size, sizes, device):
-    """`kinds` has 0 for an empty block, 1 for a partial one and 2 for a full one. Lists run backwards, with junk after."""
+    """`kinds` has 0 for an empty block, 1 for a partial one and 2 for a full one. The lists run backwards."""
     lists = []
     for kind in (1, 2):
         order = (kinds.eq(kind) * torch.arange(1, kinds.shape[-1] + 1)).argsort(dim=-1, descending=True)

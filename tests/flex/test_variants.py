@@ -46,7 +46,7 @@ def softcap():
 
 
 def t5_bias(table):
-    """Half of the buckets are for each direction. Of those, half are exact and the others grow up to a distance of 128."""
+    """Each direction has 16 buckets. Half are exact, and the others grow up to a distance of 128."""
 
     def score_mod(score, b, h, q_idx, kv_idx):
         distance = (kv_idx - q_idx).abs()

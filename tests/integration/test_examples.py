@@ -63,3 +63,11 @@ def test_finetune_lowers_the_loss(tmp_path):
     printed = run_example("finetune.py", text, "--steps", "4", "--tokens", "32", "--dropout", "0.05")
     losses = [float(line.split()[-1]) for line in printed.splitlines()]
     assert len(losses) == 4 and losses[-1] < losses[0] - 1
+
+
+def test_each_head_learns_its_distance(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    if SIMULATED:
+        pytest.skip("it takes the best device, and 40 steps are too many for the simulator")
+    importlib.import_module("relative_bias").main()
+    assert capsys.readouterr().out.endswith("[1, 2, 5, 11]\n")

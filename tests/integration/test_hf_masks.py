@@ -9,7 +9,8 @@ from support.hf import HOLES, Spy, assert_close, eager, ours
 from support.tiny_models import VOCABULARY, WINDOW, generated_logits, left_padded, tiny_model
 from transformers import masking_utils
 
-from torch_fm_attn import hf
+from torch_fm_attn import hf, prepare_mask
+from torch_fm_attn._dispatch.prepared_mask import mask_tensor
 
 LEFT = torch.tensor([[0] * 3 + [1] * 6, [1] * 9])
 RESTARTS = torch.tensor([[0, 1, 2, 3, 4, 5, 6, 0, 1]] * 2)
@@ -277,3 +278,13 @@ def test_a_padding_mask_serves_any_number_of_queries_but_not_of_keys():
 def test_a_padding_mask_that_was_never_expanded_is_refused():
     with pytest.raises(ValueError, match="Identity passes a mask that is neither a 4-D tensor nor a float one"):
         attend(torch.nn.Identity(), *torch.randn(3, 2, 2, 9, 8), HOLES)
+
+
+def test_all_layers_share_one_prepared_mask(monkeypatch):
+    prepared = []
+    monkeypatch.setattr(hf._stand_in, "prepare_mask", lambda mask: prepared.append(prepare_mask(mask)) or prepared[-1])
+    model, tokens = ours("llama"), torch.randint(2, VOCABULARY, HOLES.shape)
+    with Spy() as spy:
+        model(tokens, attention_mask=HOLES)
+    assert len(prepared) == 1 < len(spy.calls)
+    assert all(call["mask"] is mask_tensor("mask", prepared[0]) for call in spy.calls)

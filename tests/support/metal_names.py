@@ -27,6 +27,7 @@ ATTESTED = {
     "matmul2d": ("<descriptor, Scope>", "MLX steel/attn/nax.h"),
     "matmul2d_descriptor": ("(m, n, k, transpose_left, transpose_right, relaxed, mode)", "MLX steel/attn/nax.h"),
     "mem_flags::mem_device": ("a barrier's flag", "6.9.1; MLX cross_entropy.h"),
+    "precise::exp2": ("(float)", "6.5; custom kernels for MLX in public repositories"),
     "precise::log2": ("(float)", "6.5; MLX unary_ops.h"),
     "precise::tanh": ("(float)", "6.5; MLX unary_ops.h"),
     "remove_addrspace_t": ("<decltype(cooperative tensor)>", "MLX steel/attn/nax.h"),

@@ -25,7 +25,8 @@ class PreparedMask:
         return prepare_mask, (self._tensor,)
 
     def __repr__(self) -> str:
-        return f"PreparedMask(shape={list(self._tensor.shape)}, dtype={self._tensor.dtype}, device='{self._tensor.device}')"
+        mask = self._tensor
+        return f"PreparedMask(shape={list(mask.shape)}, dtype={mask.dtype}, device='{mask.device}')"
 
 
 def mask_tensor(name: str, mask: object) -> Tensor:

@@ -5,6 +5,7 @@ and key, for some queries at a time. That is summed along whatever the load's in
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from enum import Enum
 from typing import Any
@@ -21,7 +22,7 @@ _forward_op, _backward_op = torch.ops.fm_attn.flex_attention.default, torch.ops.
 _NAMES = argument_names(_forward_op)
 _PROGRAM, _FIRST_CAPTURED = _NAMES.index("program"), _NAMES.index("captured_0")
 
-_PAIRS_AT_ONCE = 1 << 24  # of a query and a key
+_PAIRS_AT_ONCE = 1 << 25  # of a query and a key
 _MIN_TOKENS_AT_ONCE = 64  # fewer would leave most of a tile empty
 
 
@@ -105,7 +106,8 @@ def _add_load(
     query, key = (torch.arange(count, device=total.device) for count in (tokens, keys))
     # The sums' columns are the differences from 1 - T on, of which the queries or the keys take some.
     sums = total.new_zeros(batch, heads, tokens + keys - 1)
-    step = max(_PAIRS_AT_ONCE // (batch * heads * (keys + tokens)) // _MIN_TOKENS_AT_ONCE, 1) * _MIN_TOKENS_AT_ONCE
+    pairs = _PAIRS_AT_ONCE // (batch * heads)
+    step = max(min(pairs // keys, math.isqrt(pairs)) // _MIN_TOKENS_AT_ONCE, 1) * _MIN_TOKENS_AT_ONCE
     for first in range(0, tokens, step):
         part = slice(first, min(first + step, tokens))
         gradients = _load_gradients(line, part, saved, inputs)

@@ -95,7 +95,7 @@ def _div(input: Any, other: Any, rounding_mode: str | None = None) -> Any:
         raise ValueError(f"rounding_mode is {rounding_mode!r}, but it must be None, 'floor' or 'trunc'")
     # As in a softcap. A division costs ten times as much, but others stay exact, since they may be rounded to an index.
     if type(input) is Value and input.line == 0 and _is_number(other) and kind_of(other) > BOOL and other != 0:
-        return input * (1 / other)  # type: ignore[operator]
+        return input * (1 / other)
     return _apply("div", (input, other), FLOAT)
 
 

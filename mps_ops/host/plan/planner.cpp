@@ -15,9 +15,6 @@ constexpr int kMinLabeledKeys = 256;
 constexpr double kKeysThatASplitCosts = 20;
 constexpr int kMaxEvenedSplits = 8, kMinEvenedKeys = 256;
 
-// Where each batch row has its own length, short rows leave their cores to a second wave.
-constexpr int kWavesOfUnequalRows = 2, kMinUnequalKeys = 512;
-
 constexpr int64_t kMaxPlaces = 1 << 30;  // persistent threadgroups count them in 32 bits
 
 // How the work falls into threadgroups, before their steps are split. In backward_dkv, keys and query rows swap roles.
@@ -87,9 +84,9 @@ int choose_splits(const AttentionProblem& problem, const ChosenKernel& kernel, T
   if (tiles.rows == 1 && to_fill < kMaxEvenedSplits) {
     to_fill = splits_for_even_waves(std::max(int(to_fill), 1), tiles, saturating, kernel.library, target);
   }
-  if (tiles.rows == 1 && problem.params.kv_len.stride != 0) {
-    to_fill =
-        std::max(to_fill, min_of<int64_t>(kWavesOfUnequalRows * saturating / tiles.busy, tiles.keys / kMinUnequalKeys));
+  if (tiles.rows == 1 && waves_of(problem) > 1) {
+    const int64_t for_all_waves = waves_of(problem) * saturating / tiles.busy;
+    to_fill = std::max(to_fill, min_of<int64_t>(for_all_waves, tiles.keys / kMinKeysOfAWave));
   }
   // A command buffer cannot end inside a threadgroup, and a lone one may get only a quarter of its core's speed.
   const int min_splits = int(4 * products_of(kernel.library, tiles.keys) / target.profile.products_per_core) + 1;
@@ -139,6 +136,7 @@ Launch main_launch(Plan& plan, ChosenKernel kernel, const AttentionProblem& prob
   AttentionParams params = problem.params;
   params.row_tiles = tiles.rows;
   params.splits = splits_take_turns ? 1 : plan.splits;
+  params.all_splits = plan.splits;
   Launch launch{{kernel.library, problem.constants},
                 {tiles.across, int64_t(tiles.rows) * params.splits, problem.batch},
                 params,

@@ -45,20 +45,21 @@ const Profile& apple_profile() {
           {2, 256,    8,           {8, 4, 16, 2, 128,  6, 64, kInRegisters, 4}},
           {4,  64,   16,           {8, 2, 16, 2, 128, 12, 64, kInRegisters}},
           {4, 128,   16,           {8, 4, 16, 2, 128,  6, 64, kInRegisters, 2}},
-          // More rows keep the ALUs busy with one wave.
-          {2,  64, kAny,           {8, 4, 32, 2, 128, 3, 128, kInRegisters}},
-          {2, 128, kAny,           {8, 4, 32, 2, 128, 3, 128, kInRegisters}},
+          // More rows keep the ALUs busy with one wave. Where 16 fit a SIMD-group, two products share each load.
+          {2, 128,   32,           {8, 4, 32, 2, 128, 3, 128, kInRegisters}},
+          {2,  64, kAny,          {16, 4, 32, 2, 128, 3, 128, kInRegisters}},
+          {2, 128, kAny,          {16, 4, 16, 2, 128, 3, 128, kInRegisters, 2}},
           {2, 256, kAny,           {8, 4, 16, 2, 128, 3, 128, kInRegisters, 2}},
           {2, 576, kAny,           {8, 4,  8, 2, 128, 3, 128, kInRegisters, 4}},
           {4,  64, kAny,           {8, 4, 32, 1, 128, 3, 128}},
           {4, 128, kAny,           {8, 4, 16, 2, 128, 3, 128, kInRegisters}},
-          {4, 256, kAny,          {16, 4,  8, 2, 128, 3, 128, kInRegisters, 4}},  // a float32 block loads no faster than it multiplies, so two products share it
+          {4, 256, kAny,          {16, 4,  8, 2, 128, 3, 128, kInRegisters, 4}},
           {4, 576, kAny,           {8, 4,  8, 1, 128, 3, 128, kInRegisters, 4}},
       }},
       {Kernel::backward_dq, {
-          {2,  64, kAny,           {8, 4, 32, 2, 128, 3, 128, kInRegisters}},
-          {2, 128, kAny,           {8, 4, 16, 2, 128, 3, 128, kInRegisters}},
-          {2, 256, kAny,           {8, 4,  8, 2, 128, 3, 128, kInRegisters, 2}},
+          {2,  64, kAny,          {16, 4, 16, 2, 128, 3, 128, kInRegisters}},
+          {2, 128, kAny,          {16, 4, 16, 2, 128, 3, 128, kInRegisters, 2}},
+          {2, 256, kAny,          {16, 4,  8, 2, 128, 3, 128, kInRegisters, 4}},
           {4,  64, kAny,           {8, 4, 16, 2, 128, 3, 128, kInRegisters}},
           {4, 128, kAny,           {8, 4,  8, 2, 128, 3, 128, kInRegisters, 2}},
           {4, 256, kAny,           {8, 4,  8, 2, 128, 3, 128, kInRegisters, 4}},
@@ -125,7 +126,8 @@ const Profile& nvidia_profile() {
           {2, 256,    4,           {4, 4, 4, 4, 168, 3, 32}, true},
           {2, 256,    4,           {4, 4, 8, 4, 255, 2, 32}, false, {0, 256}, 128},  // too short to split, so few steps
           {2, 128,    4,           {4, 8, 8, 4, 255, 1, 32}, false, {96, 133}},  // one unsplit wave, which needs no merge
-          {2, 256,    4,           {4, 4, 4, 4, 128, 3, 32}},
+          {2, 128,    4,           {4, 4, 4, 4, 168, 3, 32}, false, {32, kAny}},
+          {2, 256,    4,           {4, 4, 4, 4, 128, 3, 32}},  // the spare registers let the merge start early
           {2,  64, kAny,           {8, 4, 4, 8, 255, 2, 32}},
           {2, 256, kAny,           {8, 8, 4, 8, 255, 1, 32}},
           {4, 256, kAny,           {8, 4, 4, 8, 255, 2, 32}},

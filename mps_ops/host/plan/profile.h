@@ -36,7 +36,7 @@ struct TilingRule {
   int rows;  // query rows per key/value head: G x T
   Tiling tiling;
   bool only_quantized = false;
-  Span heads = {0, kAny};  // key/value heads in the whole batch
+  Span heads = {0, kAny};  // key/value heads in the whole batch, counted once for each wave: see `waves_of`
   int max_keys = kAny;
   bool uses_wgmma = false;    // in place of the profile's own lowering. Such a rule is never for a quantized cache.
   bool uses_tensors = false;  // likewise, for the matrix units of an M5

@@ -45,6 +45,13 @@ inline int precision_of(const AttentionProblem& problem) {
   return problem.element == Type::float32 ? 1 : problem.formats.is_quantized() ? 2 : 0;
 }
 
+constexpr int kMinKeysOfAWave = 512;
+
+// Where each batch row has its own length, a second wave of threadgroups takes the cores that short rows leave.
+inline int waves_of(const AttentionProblem& problem) {
+  return problem.params.kv_len.stride != 0 && problem.live_keys >= 2 * kMinKeysOfAWave ? 2 : 1;
+}
+
 // The number of the first rule that applies, or -1.
 inline int find_rule(const std::vector<TilingRule>& rules, const AttentionProblem& problem, const Target& target) {
   const int64_t call_rows = int64_t(problem.batch) * problem.params.heads * problem.params.tokens;
@@ -52,7 +59,7 @@ inline int find_rule(const std::vector<TilingRule>& rules, const AttentionProble
     const bool takes_format = problem.formats.is_quantized() ? !rule.uses_wgmma : !rule.only_quantized;
     const bool takes_heads = rule.min_head_size <= head_size(problem) && head_size(problem) <= rule.head_size &&
                              problem.constants.value_dim <= rule.value_size &&
-                             rule.heads.holds(problem.batch * problem.kv_heads);
+                             rule.heads.holds(problem.batch * problem.kv_heads * waves_of(problem));
     const bool takes_lengths = rule.min_rows <= query_rows(problem) && query_rows(problem) <= rule.rows &&
                                rule.min_keys <= problem.live_keys && problem.live_keys <= rule.max_keys;
     return bytes_of(problem.element) <= rule.element_bytes && takes_format && takes_heads && takes_lengths &&
@@ -67,7 +74,13 @@ inline int decode_width(int head_size) {
   return head_size <= widest_narrow ? next_power_of_two(std::max(head_size, 32)) : round_up(head_size, widest_narrow);
 }
 
-inline Library decode_library(const AttentionProblem& problem, const Tiling& tiling) {
+// The addresses in pages or a ring take more. Short of them, ptxas makes a step wait for memory twice.
+inline int decode_registers(const AttentionProblem& problem, const Tiling& tiling, Lowering lowering) {
+  const bool has_slots_to_find = problem.constants.page_size > 0 || problem.constants.is_ring;
+  return lowering == Lowering::nvidia && has_slots_to_find ? std::max(tiling.registers, 168) : tiling.registers;
+}
+
+inline Library decode_library(const AttentionProblem& problem, const Tiling& tiling, Lowering lowering) {
   const int width = decode_width(head_size(problem));
   const int rows = next_power_of_two(std::min(query_rows(problem), kMaxDecodeRows));
   const int simdgroup_rows = std::min({rows, tiling.simdgroup_rows, width / lane_columns(width)});
@@ -78,7 +91,7 @@ inline Library decode_library(const AttentionProblem& problem, const Tiling& til
           .threads = threads,
           .threadgroup_bytes = threads * merged_rows * lane_columns(width) * kFloatBytes +
                                round_up(tiling.simdgroups * simdgroup_rows * kStateBytes, kChunkBytes),
-          .registers = tiling.registers,
+          .registers = decode_registers(problem, tiling, lowering),
           .key_width = width,
           .value_width = width,
           .rows = rows,
@@ -202,7 +215,7 @@ inline Library library_of(Kernel kernel, const AttentionProblem& problem, const 
                           const Profile& profile) {
   const Tiling& tiling = rule.tiling;
   const Lowering lowering = rule.uses_wgmma ? Lowering::hopper : profile.lowering;
-  if (kernel == Kernel::decode) return decode_library(problem, tiling);
+  if (kernel == Kernel::decode) return decode_library(problem, tiling, lowering);
   if (rule.uses_tensors) return tensor_library(kernel, problem, tiling);
   if (kernel == Kernel::prefill) return prefill_library(problem, tiling, lowering);
   return gradient_library(kernel, problem, tiling, lowering);

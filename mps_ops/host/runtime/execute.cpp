@@ -122,8 +122,7 @@ void run_and_sum_splits(Plan& plan, Operands operands, std::vector<Gradient> gra
     terms = at::empty({sizes[0], sizes[1], sizes[2], params.splits, sizes[3]}, tensor.options().dtype(at::kFloat));
     operands.set(operand, terms);
   }
-  for (; params.earlier_splits < plan.splits; params.earlier_splits += params.splits) {
-    params.later_splits = plan.splits - params.earlier_splits - params.splits;
+  for (; params.first_split < plan.splits; params.first_split += params.splits) {
     run(plan, operands, device, on_trial);
     for (auto& [operand, tensor, terms, sum] : gradients) sum = sum.defined() ? sum.add_(terms.sum(3)) : terms.sum(3);
   }

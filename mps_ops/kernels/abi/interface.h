@@ -23,7 +23,8 @@
   CONSTANT(commits_length, 273)                                          \
   CONSTANT(has_counts, 274)                                              \
   CONSTANT(block_tokens, 275) /* these two are 0 without a block mask */ \
-  CONSTANT(block_keys, 276)
+  CONSTANT(block_keys, 276)                                              \
+  CONSTANT(mask_keys_are_adjacent, 277)
 
 namespace fm {
 
@@ -161,8 +162,8 @@ struct AttentionParams {
   int key_limit;     // the largest valid kv_len, or a ring's slots
   int row_tiles;
   int splits;
-  int earlier_splits;  // these two count those that other launches take
-  int later_splits;
+  int first_split;  // a launch may take only some of `all_splits`
+  int all_splits;
   int split_length;  // 0 divides the live keys evenly
   int writes_stats;
   int has_grad_lse;

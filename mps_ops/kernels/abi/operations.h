@@ -1,20 +1,13 @@
 // The operations of a score or mask function, on int, int64_t and float. Each has the meaning of PyTorch's function of
 // that name, and none is undefined for any operands. A condition is an int, 0 or 1.
+//
+// It uses Metal's names for the math functions, which a host file must declare first.
 #pragma once
 
 #include "kernels/abi/portable.h"
 
-#ifndef FM_KERNEL
-#include <cmath>
-#endif
-
 namespace fm {
 namespace operations {
-
-#ifndef FM_KERNEL
-namespace precise = std;
-using std::fabs, std::floor, std::fma, std::rint;
-#endif
 
 // Integers wrap around, which only unsigned arithmetic does.
 FM_FUNC uint32_t wrapping(int a) { return uint32_t(a); }
@@ -68,12 +61,14 @@ template <typename T>
 FM_FUNC T op_floor_divide(T a, T b) {
   const auto dividend = wrapping(op_abs(a));
   const auto divisor = wrapping(b == 0 ? T(1) : op_abs(b));
-  return (a < 0) != (b < 0) ? op_neg(T((dividend + (divisor - 1)) / divisor)) : T(dividend / divisor);
+  const bool is_negative = (a < 0) != (b < 0);
+  const T magnitude = T((dividend + (is_negative ? divisor - 1 : 0)) / divisor);
+  return is_negative ? op_neg(magnitude) : magnitude;
 }
 
 template <typename T>
 FM_FUNC T op_remainder(T a, T b) {
-  return b == 0 ? T(0) : op_sub(a, op_mul(op_floor_divide(a, b), b));
+  return op_sub(a, op_mul(op_floor_divide(a, b), b == 0 ? T(1) : b));
 }
 
 template <typename T>
@@ -89,7 +84,7 @@ FM_FUNC T op_pow(T base, T exponent) {
 // NVIDIA's compiler would fuse a product into the next sum in one kernel and not in another. The backward needs the
 // forward's very scores.
 #ifdef FM_CUDA
-FM_FUNC float op_mul(float a, float b) { return __fmul_rn(a, b); }
+FM_FUNC float op_mul(float a, float b) { return unfused_product(a, b); }
 #endif
 
 FM_FUNC float op_abs(float a) { return fabs(a); }

@@ -6,13 +6,13 @@
 // One query row's mask, from some key on.
 struct MaskRow {
   const device uchar* mask;
+  int64_t key_stride;  // where it is known to be 1, a lane's loads share one address
   int64_t first;
-  int64_t key_stride;
 
   FM_FUNC MaskRow(const device uchar* whole, const constant Strides& strides, int batch, int head, int token, int key)
       : mask(whole),
-        first(batch * strides.batch + head * strides.head + token * strides.token + key * strides.column),
-        key_stride(strides.column) {}
+        key_stride(mask_keys_are_adjacent != 0 ? 1 : strides.column),
+        first(batch * strides.batch + head * strides.head + token * strides.token + key * key_stride) {}
 
   FM_FUNC float bias_at(int ahead) const { return read_number(mask, first + ahead * key_stride, mask_storage); }
 };

@@ -58,18 +58,20 @@ struct HideByBlockMask {
   }
 };
 
+// Rows past the last one take its mask, so that only the key decides whether an entry may be read.
 struct AddMask {
   MaskRow mask;
   Span readable;
 
   FM_FUNC AddMask(const thread Work& work, int row, int key)
-      : mask(work.inputs.mask, work.params->mask, work.batch, work.head_of(row), token_of(row), key),
-        readable(row < work.rows.end ? work.keys.counted_from(key) : Span{0, 0}) {}
+      : mask(work.inputs.mask, work.params->mask, work.batch, work.head_of(row),
+             min(token_of(row), work.params->tokens - 1), key),
+        readable(work.keys.counted_from(key)) {}
 
   // A hidden key's score may be infinite or NaN, so adding -inf would not do.
   FM_FUNC float applied_to(float score, int ahead) const {
     const float bias = readable.holds(ahead) ? mask.bias_at(ahead) : 0.0f;
-    return bias == FM_HIDDEN ? bias : score + bias;
+    return bias == FM_HIDDEN ? bias : mask_storage == kBools ? score : score + bias;
   }
 };
 

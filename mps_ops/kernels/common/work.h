@@ -156,10 +156,8 @@ struct Work {
   }
 
   FM_FUNC Span own_part_of(Span steps, int alignment) const {
-    const int all_splits = params->earlier_splits + params->splits + params->later_splits;
-    const int even_length = even_split_length(steps.size(), all_splits, alignment);
-    return split_of(steps, params->earlier_splits + split,
-                    params->split_length > 0 ? params->split_length : even_length);
+    const int even_length = even_split_length(steps.size(), params->all_splits, alignment);
+    return split_of(steps, params->first_split + split, params->split_length > 0 ? params->split_length : even_length);
   }
 };
 

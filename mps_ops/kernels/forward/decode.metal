@@ -18,11 +18,11 @@
   SoftmaxState state = work.initial_state();
   RowSlices output = zero_slices();
 
-  // A step's keys and values are requested together. A wait for one load can be a wait for all that are in flight, so
-  // requesting the keys sooner would wait for memory twice a step.
+  // Registers are refilled as soon as they are free, so the next step's loads fly during this step's arithmetic.
   while (first < work.keys.end) {
     const int next = work.step_after(first);
     Scores scores = score(queries, keys, work);
+    keys = load_step(key_rows, next, place);
     if (has_score_mod()) apply<ModifyScore>(scores, work, first, place);
     if (work.must_read_mask(first)) apply<ApplyMask>(scores, work, first, place);
     if (slope_storage != kAbsent) apply<SubtractDistance>(scores, work, first, place);
@@ -31,7 +31,6 @@
     Scores weights = fold(state, output, scores);
     if (has_dropout != 0) apply<DropWeights>(weights, work, first, place);
     multiply_add(output, weights, values);
-    keys = load_step(key_rows, next, place);
     values = load_step(value_rows, next, place);
     first = next;
   }
