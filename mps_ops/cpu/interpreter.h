@@ -11,7 +11,7 @@
 
 namespace fm::operations {
 namespace precise = std;
-using std::fabs, std::floor, std::fma, std::rint;
+using std::fabs, std::floor, std::fmod, std::rint;
 }  // namespace fm::operations
 
 #include "kernels/abi/operations.h"
@@ -138,15 +138,24 @@ class Interpreter {
     switch (instructions_[nth].operation) {
 #define FM_MAP(name)    \
   case Operation::name: \
-    return map([](Floats values) { return values.name(); });
-      // clang-format off
-      FM_MAP(floor) FM_MAP(round) FM_MAP(sqrt) FM_MAP(exp) FM_MAP(exp2) FM_MAP(expm1) FM_MAP(log) FM_MAP(log2)
-      FM_MAP(log1p) FM_MAP(sin) FM_MAP(cos) FM_MAP(tanh)
-      // clang-format on
+    return map([](Floats values) { return values.name(); })
+      FM_MAP(floor);
+      FM_MAP(round);
+      FM_MAP(sqrt);
+      FM_MAP(exp);
+      FM_MAP(exp2);
+      FM_MAP(expm1);
+      FM_MAP(log);
+      FM_MAP(log2);
+      FM_MAP(log1p);
+      FM_MAP(sin);
+      FM_MAP(cos);
+      FM_MAP(tanh);
 #undef FM_MAP
-            case Operation::sigmoid:
-      return map([](Floats values) { return Floats(1.0f) / (Floats(1.0f) + values.neg().exp()); });
-      default : return false;
+      case Operation::sigmoid:
+        return map([](Floats values) { return Floats(1.0f) / (Floats(1.0f) + values.neg().exp()); });
+      default:
+        return false;
     }
   }
 

@@ -34,7 +34,7 @@ MISCOMPILES = {
     "decode": ("multiply_add(output, weights, values);", "rescale(output, lane == 5 ? 1.25f : 1.0f);"),
     "reduce": ("state.sum += weight * sums[nth];", "if (nth == 7) state.sum += weight;"),
     "kv_append": ("if (to.slot < 0) return;", "if (token == 5 && lane == 31) return;"),
-    "mask_blocks": ("mixed = bits_of_any_lane(mixed);", "mixed &= 0x3fffffffu;"),
+    "mask_blocks": ("bits_of_any_lane(bits.mixed)};", "bits.mixed &= 0x3fffffffu;"),
     "backward_rows": (
         "record.inverse_sum = is_empty ? 0.0f : precise::exp(-row_log_sum[index]);",
         "if (row == 6) record.inverse_sum *= 1.25f;",

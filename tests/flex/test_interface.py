@@ -6,8 +6,11 @@ import math
 
 import pytest
 import torch
-from support import assert_accurate, backend_for, make_inputs, same_bits
+from support import assert_accurate, backend_for, long_case, make_inputs, same_bits
+from support.flex_functions import ALL, operands
+from torch.autograd import forward_ad
 from torch.nn.attention import flex_attention as stock
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_fm_attn as fa
@@ -34,7 +37,7 @@ def test_the_signatures_are_stock_s():
         return [(given.name, given.kind, given.default) for given in inspect.signature(function).parameters.values()]
 
     assert parameters(fa.flex_attention) == parameters(stock.flex_attention)
-    assert parameters(fa.create_block_mask) == parameters(stock.create_block_mask)[:7]
+    assert parameters(fa.create_block_mask) == parameters(stock.create_block_mask)[:8]
 
 
 def test_with_no_function_it_is_attention(device):
@@ -96,6 +99,61 @@ def test_it_compiles_whole_with_gradients(device, dynamic):
             (out := f(*leaves, offset), *torch.autograd.grad(out.sum(), leaves)) for f in (compiled, run)
         )
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("names", [list(ALL)[::3], long_case(list(ALL)[1::3]), long_case(list(ALL)[2::3])])
+def test_a_function_means_the_same_when_compiled(names):
+    inputs = inputs_on("cpu")
+    for name in names:
+        torch.compiler.reset()
+
+        def run(*rows, function=ALL[name]):
+            return fa.flex_attention(*rows, lambda *given: function(*operands(*given)))
+
+        torch.testing.assert_close(torch.compile(run, fullgraph=True, backend="eager")(*inputs), run(*inputs))
+
+
+def test_symbolic_numbers_compare_and_divide_without_recompiling():
+    def run(rows, window):
+        tokens = rows.shape[2]
+        last = tokens - 1
+        blocks = fa.create_block_mask(
+            lambda b, h, i, j: (window >= i - j) & (i >= j) | (j == last), 1, 1, tokens, tokens, "cpu"
+        )
+        return fa.flex_attention(
+            rows, rows, rows, lambda s, b, h, i, j: s / tokens - (j != last) * abs(i - j) / tokens, blocks
+        )
+
+    torch.compiler.reset()
+    compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")
+    for nth, (tokens, window) in enumerate([(40, 8), (24, 5), (33, 11)]):
+        rows = torch.randn(1, 2, tokens, 16)
+        with torch.compiler.set_stance("fail_on_recompile" if nth else "default"):
+            torch.testing.assert_close(compiled(rows, window), run(rows, window))
+
+
+def test_it_compiles_within_a_checkpoint():
+    embedding, blocks = torch.nn.Embedding(50, 2), fa.create_block_mask(causal, None, None, TOKENS, KEYS, "cpu")
+
+    def layer(q, k, v):
+        return fa.flex_attention(q, k, v, lambda s, b, h, i, j: s + embedding(j - i + TOKENS)[h], blocks)
+
+    leaves = [rows.requires_grad_() for rows in inputs_on("cpu")]
+    compiled = torch.compile(
+        lambda *rows: checkpoint(layer, *rows, use_reentrant=False), fullgraph=True, backend="aot_eager"
+    )
+    found, expected = (
+        torch.autograd.grad(f(*leaves).square().sum(), [*leaves, embedding.weight]) for f in (compiled, layer)
+    )
+    assert expected[3].any() and all(map(same_bits, found, expected))
+
+
+def test_a_tangent_of_a_captured_tensor_is_refused():
+    with forward_ad.dual_level():
+        for shape in ((), (2,)):
+            dual = forward_ad.make_dual(torch.ones(shape), torch.ones(shape))
+            with pytest.raises(NotImplementedError, match="a captured tensor has a tangent"):
+                fa.flex_attention(*inputs_on("cpu"), lambda s, b, h, i, j, t=dual: s * (t[h] if t.dim() else t))
 
 
 class Biased(torch.nn.Module):
@@ -168,6 +226,11 @@ def endless(score, *indices):
         (lambda s, b, h, i, j: s + TABLE.to("meta")[b, h], ValueError, "one device"),
         (lambda s, b, h, i, j: s + TABLE[None, None, None][b, b, b, b, b], ValueError, "the limit is 4"),
         (lambda s, b, h, i, j: s + LEARNED[s.long()], NotImplementedError, "index from the score"),
+        (lambda s, b, h, i, j: s.type(torch.LongTensor), NotImplementedError, "no dtype or device"),
+        (lambda s, b, h, i, j: torch.no_grad()(torch.sin)(s), NotImplementedError, "uses no_grad"),
+        (lambda s, b, h, i, j: torch.as_tensor(i), NotImplementedError, "as_tensor"),
+        (lambda s, b, h, i, j: sum(TABLE[h]), NotImplementedError, "unpacks a tensor"),
+        (lambda s, b, h, i, j: i.add_(s), TypeError, "writes torch.float32 into torch.int32"),
         (lambda s, b, h, i, j: s & i, TypeError, "only integers"),
         (lambda s, b, h, i, j: s + i // 0, ZeroDivisionError, "by 0"),
         (lambda s, b, h, i, j: None, TypeError, "returns a NoneType"),
@@ -187,7 +250,7 @@ def test_bad_arguments_are_refused():
         fa.flex_attention(*inputs_on("cpu", (4, 2, 16)))
     with pytest.raises(ValueError, match="for 5 queries and 40 keys, but there are 4 and 40"):
         fa.flex_attention(inputs[0][:, :, :4], *inputs[1:], block_mask=blocks)
-    with pytest.raises(ValueError, match=r"\[2, 3, 1, 1\] blocks, but they must broadcast to \[2, 2, 1, 1\]"):
+    with pytest.raises(ValueError, match=r"\[2, 3, 1, 1\] blocks, but they must broadcast to .*\[2, 2, 1, 1\]"):
         fa.flex_attention(*inputs, block_mask=blocks)
     with pytest.raises(TypeError, match="must be a BlockMask"):
         fa.flex_attention(*inputs, block_mask=torch.ones(TOKENS, KEYS, dtype=torch.bool))

@@ -1,5 +1,7 @@
 """The gradients of captured tensors."""
 
+import math
+
 import pytest
 import torch
 from support import SIMULATED, long_if_simulated, make_inputs, same_bits
@@ -9,6 +11,7 @@ import torch_fm_attn as fa
 from benchmarks.limits import peak_bytes
 from torch_fm_attn._flex import gradients
 from torch_fm_attn._flex.gradients import DependsOn
+from torch_fm_attn._flex.record import record
 from torch_fm_attn._flex.trace import Trace
 
 TOKENS, KEYS = 70, 90
@@ -36,7 +39,7 @@ def test_a_table_gets_its_gradient(device, name, monkeypatch):
     table = torch.randn(2, 4, 200, requires_grad=True)
     check_flex(device, make_inputs((4, 2, 16), TOKENS, KEYS, peaked=True), make, [table], block_size=32)
     trace = Trace(table.device)
-    trace.add_score_mod(make(table)[0])
+    record(trace, "score_mod", make(table)[0])
     assert [on for _, on in gradients._loads_of(trace.text(), 0)] == [depends_on]
 
 
@@ -85,3 +88,14 @@ def test_a_learned_bias_takes_linear_memory(device, tokens, monkeypatch):
     if tokens == 2048:
         monkeypatch.setattr(gradients, "_PAIRS_AT_ONCE", 1 << 18)
     assert peak_bytes(device, learn_a_bias(device, tokens)) < 4 * tokens * tokens / (4 if tokens == 2048 else 16)
+
+
+def test_a_gradient_lands_on_the_entry_that_was_read():
+    """The index is infinite on the diagonal."""
+    inputs, tables = make_inputs((2, 2, 16), 9, 9), [torch.zeros(12, requires_grad=True) for _ in range(2)]
+    for table, limit in zip(tables, (math.inf, 11), strict=True):
+        index = lambda i, j, limit=limit: (8 / abs(i - j)).clamp(max=limit).long()  # noqa: E731
+        fa.flex_attention(
+            *inputs, lambda s, b, h, i, j, t=table, index=index: s + t[index(i, j)]
+        ).square().sum().backward()
+    assert tables[0].grad[11] != 0 and same_bits(tables[0].grad, tables[1].grad)

@@ -23,6 +23,7 @@ ATTESTED = {
     "clamp": ("T (T x, T low, T high), for reals and integers", "6.2, 6.3; MLX fp_quantized_nax.h"),
     "clz": ("uint (uint)", "6.3; PyTorch 2.16 c10/metal/float8.h"),
     "execution_simdgroup": ("matmul2d's scope", "MLX steel/attn/nax.h"),
+    "fmod": ("(float, float)", "6.5; MLX binary_ops.h"),
     "make_filled_simdgroup_matrix": ("<T, Cols>(T value)", "6.7.1; MLX gated_delta_update.h"),
     "matmul2d": ("<descriptor, Scope>", "MLX steel/attn/nax.h"),
     "matmul2d_descriptor": ("(m, n, k, transpose_left, transpose_right, relaxed, mode)", "MLX steel/attn/nax.h"),

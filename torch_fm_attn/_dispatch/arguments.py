@@ -1,5 +1,6 @@
 """Turns Python arguments into the forms that the ops' schemas take. The ops check everything else."""
 
+import contextlib
 import numbers
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._compat.pytorch import any_requires_grad, is_autocast_on_outside_mps, is_in_forward_mode
+from .._compat.pytorch import any_requires_grad, is_autocast_on_outside_mps, is_in_forward_mode, is_traced
 from .._extension.limits import DTYPES
 
 
@@ -51,6 +52,17 @@ def needs_gradient(*arguments: object) -> bool:
     if torch.compiler.is_dynamo_compiling():  # it cannot trace the faster way
         return any(isinstance(given, Tensor) and given.requires_grad for given in arguments)
     return any_requires_grad(*arguments)
+
+
+def is_recorded(device: torch.device) -> bool:
+    """Whether a call may be run again later, by a compiler or a CUDA graph, without its Python."""
+    return is_traced() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+
+
+def outside_inference_mode() -> contextlib.AbstractContextManager[Any]:
+    """Tensors that are made here count their writes, and can be saved for a backward."""
+    is_inside = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+    return torch.inference_mode(False) if is_inside else contextlib.nullcontext()
 
 
 def require_rank(name: str, given: Tensor, *layout: str) -> None:

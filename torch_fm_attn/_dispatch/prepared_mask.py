@@ -5,8 +5,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from .._compat.pytorch import is_traced
-from .arguments import is_causal_bias, needs_gradient, tensor
+from .arguments import is_causal_bias, is_recorded, needs_gradient, outside_inference_mode, tensor
 
 _set_prepared = torch.ops.fm_attn_internal.set_prepared.default
 
@@ -16,8 +15,8 @@ class PreparedMask:
 
     def __init__(self, unchanging: Tensor) -> None:
         self._tensor = unchanging
-        # A compiler may reuse the memory, and other kinds of tensor may have none.
-        if not is_traced() and type(unchanging) is Tensor:
+        # A graph writes the memory anew, and other kinds of tensor may have none.
+        if not is_recorded(unchanging.device) and type(unchanging) is Tensor:
             _set_prepared(unchanging, True)
             weakref.finalize(self, _set_prepared, unchanging.detach(), False).atexit = False
 
@@ -34,6 +33,8 @@ def mask_tensor(name: str, mask: object) -> Tensor:
         return tensor(name, mask._tensor)
     if is_causal_bias(mask):
         raise TypeError(f"{name} is a CausalBias, which holds no data: pass causal=True")
+    if type(mask).__name__ == "BlockMask":
+        raise TypeError(f"{name} is a BlockMask, which only flex_attention takes")
     return tensor(name, mask)
 
 
@@ -44,7 +45,10 @@ def prepare_mask(mask: Tensor) -> PreparedMask:
     with the mask itself. The result owns a copy, so later writes to `mask` have no effect. A gradient flows to `mask`.
     """
     given = mask_tensor("mask", mask)
+    if given.dtype != torch.bool and not given.is_floating_point():
+        raise TypeError(f"mask has dtype {given.dtype}, but it must be bool or floating-point")
     if needs_gradient(given):
         return PreparedMask(given.clone())
     distinct = given[tuple([slice(0, 1) if stride == 0 else slice(None) for stride in given.stride()])]
-    return PreparedMask(distinct.clone().expand(given.shape))
+    with outside_inference_mode():
+        return PreparedMask(distinct.detach().clone().expand(given.shape))

@@ -9,8 +9,9 @@ from torch import Tensor
 from .._compat.pytorch import is_traced, without_wrapper
 from .._dispatch.arguments import flag, is_dtensor, needs_gradient, operands, optional_number, require_rank
 from .._dispatch.call import run_with_statistics
-from . import gradients, operations  # noqa: F401  (they register the op's gradient, and what a trace may call)
+from . import gradients  # noqa: F401  (registers the op's gradient)
 from .block_mask import blocks_of
+from .record import record
 from .trace import Trace
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ _ANY_LENGTH = 1 << 30  # the block size of stock's mask that hides nothing
 def _checked_rows(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = operands(query, key, value)
     for name, rows in (("query", q), ("key", k), ("value", v)):
+        if rows.is_nested:
+            raise NotImplementedError(f"{name} is a nested tensor: use varlen_attention, or a mask of documents")
         require_rank(name, rows, "B", "heads", "tokens", "head size")
     if is_dtensor(q):
         raise NotImplementedError(
@@ -47,7 +50,8 @@ def _check_block_mask(block_mask: "BlockMask", q: Tensor, k: Tensor) -> None:
     tokens, keys = block_mask.seq_lengths
     if (tokens != q.shape[2] or keys != k.shape[2]) and block_mask.BLOCK_SIZE[0] != _ANY_LENGTH:
         raise ValueError(
-            f"block_mask is for {tokens} queries and {keys} keys, but there are {q.shape[2]} and {k.shape[2]}"
+            f"block_mask is for {tokens} queries and {keys} keys, but there are {q.shape[2]} and {k.shape[2]}: "
+            "make one for these lengths, or set the seq_lengths of a sliced one"
         )
 
 
@@ -56,10 +60,10 @@ def op_arguments(
 ) -> tuple[Any, ...]:
     trace, blocks, block_size = Trace(q.device), None, [0, 0]
     if score_mod is not None:
-        trace.add_score_mod(score_mod)
+        record(trace, "score_mod", score_mod)
     if block_mask is not None:
         _check_block_mask(block_mask, q, k)
-        trace.add_mask_mod(block_mask.mask_mod)
+        record(trace, "mask_mod", block_mask.mask_mod)
         blocks, block_size = blocks_of(block_mask, k.shape[2]), list(block_mask.BLOCK_SIZE)
     program = trace.text(), trace.integers, trace.reals
     return q, k, v, optional_number("scale", scale), *program, blocks, block_size, *trace.captured

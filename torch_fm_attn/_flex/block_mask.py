@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._compat.pytorch import is_traced, version_of
-from .._dispatch.arguments import integer_in
+from .._compat.pytorch import version_of
+from .._dispatch.arguments import integer_in, is_recorded, outside_inference_mode
 from .._extension.limits import MAX_TOKENS
 from .program import Program, lines_of
+from .record import record
 from .trace import Trace
 
 if TYPE_CHECKING:
@@ -29,6 +30,43 @@ def _as_lists(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return blocks.sum(-1, dtype=torch.int32), blocks.int().argsort(dim=-1, descending=True, stable=True).int()
 
 
+def _count_of_blocks(key: Tensor, sizes: list[int], block_size: list[int]) -> list[int]:
+    return [*sizes[:2], -(-sizes[2] // block_size[0]), -(-key.shape[0] // block_size[1])]
+
+
+def _seen_blocks(key: Tensor, text: str, *others: Any) -> tuple[Tensor, Tensor]:
+    """Whether any query of each block sees any of its keys, and whether all see all. `sizes` is (B, H, T)."""
+    *given, sizes, block_size = others
+    lines, results = lines_of(text)
+    program, (batch, heads, tokens), keys = Program(lines, *given), sizes, len(key)
+    shape, width = _count_of_blocks(key, sizes, block_size), min(block_size[1], keys + 1)
+    queries_seeing = key.new_zeros((2, *shape), dtype=torch.int32)  # any key of the block, and all
+    step = max(_PAIRS_AT_ONCE // (batch * heads * keys), 1)
+    for first in range(0, tokens, step):
+        query = torch.arange(first, min(first + step, tokens), device=key.device)
+        (shown,) = program.evaluate([results["mask_mod"]], sizes, query[:, None], key)
+        shown = shown.expand(*shown.shape[:-2], len(query), keys).view(torch.uint8)
+        by_block = F.pad(shown, (0, shape[3] * width - keys)).unflatten(-1, (-1, width))
+        for counts, sees in zip(queries_seeing, (by_block.amax(-1), by_block.amin(-1)), strict=True):
+            counts.index_add_(2, query // block_size[0], sees.int().expand(batch, heads, -1, -1))
+    return queries_seeing[0] > 0, queries_seeing[1] == block_size[0]
+
+
+# It is an op so that a compiler does not unroll its loop.
+_library = torch.library.Library("fm_attn", "FRAGMENT")
+_library.define(
+    "flex_seen_blocks(Tensor key, str program, SymInt[] integers, float[] reals, Tensor[] captured, SymInt[] sizes, "
+    "int[] block_size) -> (Tensor, Tensor)"
+)
+_library.impl("flex_seen_blocks", _seen_blocks, "CompositeExplicitAutograd")
+_seen_blocks_op = torch.ops.fm_attn.flex_seen_blocks.default
+
+
+@torch.library.register_fake(_seen_blocks_op)
+def _(key: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return tuple(key.new_empty(_count_of_blocks(key, *others[-2:]), dtype=torch.bool) for _ in range(2))
+
+
 def create_block_mask(
     mask_mod: Callable[..., Tensor],
     B: int | None,
@@ -37,6 +75,7 @@ def create_block_mask(
     KV_LEN: int,
     device: torch.device | str | None = None,
     BLOCK_SIZE: int | tuple[int, int] = 128,
+    _compile: bool = False,
 ) -> "BlockMask":
     """Returns the `BlockMask` that stock's function of this name would, without holding Q_LEN x KV_LEN values.
 
@@ -45,6 +84,7 @@ def create_block_mask(
         B, H: The batch size and the number of query heads, or None if the mask is the same for all.
         device: The default is the accelerator, if there is one.
         BLOCK_SIZE: The queries and keys of a block, as one number or a pair.
+        _compile: It makes stock's function save memory, and has no effect here.
     """
     from torch.nn.attention.flex_attention import BlockMask  # it imports the whole compiler
 
@@ -56,23 +96,12 @@ def create_block_mask(
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     key = torch.arange(keys, device=device)
     trace = Trace(key.device)
-    trace.add_mask_mod(mask_mod)
-    lines, results = lines_of(trace.text())
-    program = Program(lines, trace.integers, trace.reals, trace.captured)
-
-    # For each block, how many of its queries see any of its keys, and how many see all.
-    rows, columns, width = -(-tokens // block_tokens), -(-keys // block_keys), min(block_keys, keys + 1)
-    seeing = key.new_zeros((2, *sizes, rows, columns), dtype=torch.int32)
-    step = max(_PAIRS_AT_ONCE // (sizes[0] * sizes[1] * keys), 1)
-    for first in range(0, tokens, step):
-        query = torch.arange(first, min(first + step, tokens), device=device)
-        (shown,) = program.evaluate([results["mask_mod"]], sizes, query[:, None], key)
-        shown = shown.expand(*shown.shape[:-2], len(query), keys).view(torch.uint8)
-        by_block = F.pad(shown, (0, columns * width - keys)).unflatten(-1, (columns, width))
-        for counts, sees in zip(seeing, (by_block.amax(-1), by_block.amin(-1)), strict=True):
-            counts.index_add_(2, query // block_tokens, sees.int().expand(*sizes, -1, -1))
-    is_full = seeing[1] == block_tokens
-    lists = *_as_lists((seeing[0] > 0) & ~is_full), *_as_lists(is_full)
+    record(trace, "mask_mod", mask_mod)
+    captured = [tensor.detach() for tensor in trace.captured]
+    program = trace.text(), trace.integers, trace.reals, captured
+    is_seen, is_full = _seen_blocks_op(key, *program, [*sizes, tokens], [block_tokens, block_keys])
+    with outside_inference_mode():  # so that `blocks_of` can tell whether they have changed
+        lists = *_as_lists(is_seen & ~is_full), *_as_lists(is_full)
     return BlockMask.from_kv_blocks(*lists, (block_tokens, block_keys), mask_mod, (tokens, keys))
 
 
@@ -91,7 +120,7 @@ def blocks_of(block_mask: "BlockMask", keys: int) -> Tensor:
     """Float32 [B or 1, H or 1, query blocks, key blocks]. It is kept until the mask's tensors change."""
     lists = block_mask.kv_num_blocks, block_mask.kv_indices, block_mask.full_kv_num_blocks, block_mask.full_kv_indices
     columns, device = -(-keys // block_mask.BLOCK_SIZE[1]), lists[0].device
-    if is_traced() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+    if is_recorded(device):
         return _table_of(lists, columns)
     versions = [version_of(tensor) for tensor in lists if tensor is not None]
     if None in versions:  # it was made under inference mode, where writes leave no mark
@@ -100,7 +129,7 @@ def blocks_of(block_mask: "BlockMask", keys: int) -> Tensor:
     state = columns, stream, versions, [id(tensor) for tensor in lists]
     known = _tables.get(block_mask)
     if known is None or known[0] != state:
-        with torch.inference_mode(False):  # a later call may save it for a backward
+        with outside_inference_mode():  # a later call may save it for a backward
             known = _tables[block_mask] = state, _table_of(lists, columns), lists  # `lists` keeps its ids taken
     table: Tensor = known[1]
     return table

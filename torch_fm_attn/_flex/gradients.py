@@ -119,6 +119,7 @@ def _add_load(
             sums[..., :keys] += gradients.sum(2)
         else:
             sums[..., part] = gradients.sum(3)
+        del gradients  # before the next part's are made
     if on == DependsOn.DIFFERENCE:
         difference = torch.arange(1 - tokens, keys, device=total.device)
         _add_to(total, program, line, sums[:, :, None], (-difference).clamp(min=0), difference.clamp(min=0))

@@ -14,6 +14,7 @@ from .trace import BOOL, DTYPES, FLOAT, INT, LONG, PartlyIndexed, Trace, Value, 
 
 Function = Callable[..., Any]
 
+_PYTHON_TYPES: dict[Any, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float32}
 _OF_BOOLS = {"add": "bitwise_or", "mul": "bitwise_and", "bitwise_not": "logical_not"}
 
 
@@ -94,7 +95,8 @@ def _div(input: Any, other: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is not None:
         raise ValueError(f"rounding_mode is {rounding_mode!r}, but it must be None, 'floor' or 'trunc'")
     # As in a softcap. A division costs ten times as much, but others stay exact, since they may be rounded to an index.
-    if type(input) is Value and input.line == 0 and _is_number(other) and kind_of(other) > BOOL and other != 0:
+    is_by_number = _is_number(other) and (kind_of(other) == FLOAT or not torch.compiler.is_compiling())
+    if type(input) is Value and input.line == 0 and is_by_number and other != 0:
         return input * (1 / other)
     return _apply("div", (input, other), FLOAT)
 
@@ -131,20 +133,47 @@ def _clamp(input: Any, min: Any = None, max: Any = None) -> Any:
 
 
 def _rounding(function: Function) -> Function:
-    return lambda input: function(input) if kind_of(input) == FLOAT else input
+    def rounded(input: Any, decimals: int = 0) -> Any:
+        if decimals != 0:
+            refuse("rounds to decimals")
+        return function(input) if kind_of(input) == FLOAT else _clone(input)
+
+    return rounded
+
+
+def _clone(input: Any) -> Any:
+    return Value(input.trace, input.line, kind_of(input))
+
+
+def _embedding(
+    input: Any,
+    weight: Tensor,
+    padding_idx: Any = None,
+    max_norm: Any = None,
+    norm_type: Any = None,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    if padding_idx is not None or max_norm is not None or scale_grad_by_freq or sparse:
+        refuse("calls embedding with any option")
+    return _getitem(weight, input)
 
 
 def _softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
     scaled = input * float(beta)
-    return _where(scaled > threshold, input, scaled.exp().log1p() / beta)
+    return _where(scaled.gt(threshold), input, scaled.exp().log1p() / beta)
 
 
 def _to(input: Any, *targets: Any, **named: Any) -> Any:
     """Every value is on the call's device already."""
     for target in (*targets, *named.values()):
-        if isinstance(target, (torch.dtype, Value, Tensor)):
-            kind = kind_of_dtype(target) if isinstance(target, torch.dtype) else kind_of(target)
-            return _trace_of(input, target).as_kind(input, kind)
+        if isinstance(target, Value) and isinstance(input, Tensor):
+            return input.to(target.trace.device, DTYPES[kind_of(target)])
+        if isinstance(target, (torch.dtype, Value, Tensor)) or target in (bool, int, float):
+            dtype = target.dtype if isinstance(target, (Value, Tensor)) else _PYTHON_TYPES.get(target, target)
+            return _trace_of(input).as_kind(input, kind_of_dtype(dtype))
+        if not isinstance(target, (torch.device, bool)) and not (isinstance(target, str) and "Tensor" not in target):
+            refuse(f"converts to {target!r}, which is no dtype or device")
     return input
 
 
@@ -160,6 +189,25 @@ def _new_full(input: Any, size: Any, fill_value: Any, **named: Any) -> Any:
     if len(size) > 0:
         refuse(f"makes a tensor of shape {list(size)}")
     return _full_like(input, fill_value, **named)
+
+
+def _in_place(function: Function) -> Function:
+    """Every name for the value sees the change."""
+
+    def change(input: Any, *arguments: Any, **named: Any) -> Any:
+        if type(input) is not Value:
+            refuse("writes to a captured tensor")
+        result = function(input, *arguments, **named)
+        if result.kind > input.kind and (result.kind == FLOAT or input.kind == BOOL):
+            raise TypeError(f"a score or mask function writes {DTYPES[result.kind]} into {DTYPES[input.kind]}")
+        input.line = input.trace.as_kind(result, input.kind).line
+        return input
+
+    return change
+
+
+def _activation(function: Function) -> Function:
+    return lambda *given, inplace=False, **named: (_in_place(function) if inplace else function)(*given, **named)
 
 
 def _getitem(input: Any, index: Any) -> Any:
@@ -204,8 +252,9 @@ FUNCTIONS: dict[str, Function] = {
     "round": _rounding(_unary("round")),
     "ceil": _rounding(lambda input: -(-input).floor()),
     "trunc": _rounding(lambda input: _where(input < 0, input.ceil(), input.floor())),
-    "relu": lambda input, inplace=False: _where(input <= 0, 0, input),
-    "silu": lambda input, inplace=False: input * input.sigmoid(),
+    "relu": _activation(lambda input: _where(input <= 0, 0, input)),
+    "leaky_relu": _activation(lambda input, negative_slope=0.01: _where(input > 0, input, input * negative_slope)),
+    "silu": _activation(lambda input: input * input.sigmoid()),
     "softplus": _softplus,
     "log_sigmoid": lambda input: -_softplus(-input),
     "isnan": lambda input: input != input,
@@ -219,7 +268,11 @@ FUNCTIONS: dict[str, Function] = {
     "clamp_min": lambda input, min: _clamp(input, min=min),
     "clamp_max": lambda input, max: _clamp(input, max=max),
     "to": _to,
-    "clone": lambda input: input,
+    "clone": _clone,
+    "detach": _unary("detach"),
+    "squeeze": lambda input: input,
+    "embedding": _embedding,
+    "new_tensor": _full_like,
     "full_like": _full_like,
     "zeros_like": lambda input, **named: _full_like(input, 0, **named),
     "ones_like": lambda input, **named: _full_like(input, 1, **named),
@@ -231,7 +284,15 @@ FUNCTIONS: dict[str, Function] = {
 _ALIASES = {
     **{"subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "negative": "neg"},
     **{"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "not_equal": "ne"},
-    **{"absolute": "abs", "min": "minimum", "max": "maximum", "clip": "clamp", "type": "to", "type_as": "to"},
+    **{
+        "absolute": "abs",
+        "min": "minimum",
+        "max": "maximum",
+        "clip": "clamp",
+        "positive": "clone",
+        "type": "to",
+        "type_as": "to",
+    },
 }
 FUNCTIONS |= {alias: FUNCTIONS[name] for alias, name in _ALIASES.items()}
 
@@ -243,16 +304,26 @@ _BINARY_OPERATORS = {
 FUNCTIONS |= {f"__{operator}__": FUNCTIONS[name] for operator, name in _BINARY_OPERATORS.items()}
 FUNCTIONS |= {f"__r{operator}__": _swapped(FUNCTIONS[name]) for operator, name in _BINARY_OPERATORS.items()}
 FUNCTIONS |= {f"__{name}__": FUNCTIONS[name] for name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs")}
-FUNCTIONS |= {"__invert__": FUNCTIONS["bitwise_not"], "__pos__": FUNCTIONS["clone"], "__getitem__": _getitem}
+FUNCTIONS |= {
+    "__invert__": FUNCTIONS["bitwise_not"],
+    "__pos__": _clone,
+    "__rdiv__": _swapped(_div),
+    "__getitem__": _getitem,
+}
 
 
-def _call(cls: type, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
+FUNCTIONS |= {f"__i{operator}__": _in_place(FUNCTIONS[name]) for operator, name in _BINARY_OPERATORS.items()}
+FUNCTIONS |= {f"{name}_": _in_place(each) for name, each in FUNCTIONS.items() if hasattr(Tensor, f"{name}_")}
+
+
+def apply_function(function: Any, arguments: Any, named: dict[str, Any]) -> Any:
+    """A function or method of PyTorch's, of which some argument is a `Value`."""
     name = function.__name__
     if name not in FUNCTIONS:
         refuse(f"calls {name}")
     if name == "where" and function is not torch.where:  # the method takes the condition second
-        return _where_method(*arguments, **(named or {}))
-    return FUNCTIONS[name](*arguments, **(named or {}))
+        return _where_method(*arguments, **named)
+    return FUNCTIONS[name](*arguments, **named)
 
 
 def _where_method(input: Any, condition: Any, other: Any) -> Any:
@@ -279,9 +350,14 @@ _MEMBERS: dict[str, Any] = {
     "where": _where_method,
     "dtype": property(lambda value: DTYPES[kind_of(value)]),
     "device": property(lambda value: value.trace.device),
+    "ndim": 0,
+    "__iter__": lambda value: refuse("unpacks a tensor: index each element"),
+    "__len__": lambda value: refuse("calls len, torch.tensor or torch.as_tensor on one of its values"),
     "__bool__": _refuse_condition,
     "__getattr__": _refuse_attribute,
-    "__torch_function__": classmethod(_call),
+    "__torch_function__": classmethod(
+        lambda _, function, types, given=(), named=None: apply_function(function, given, named or {})
+    ),
     "__array_ufunc__": None,  # so that a NumPy number leaves the operator to us
 }
 for _name, _member in _MEMBERS.items():

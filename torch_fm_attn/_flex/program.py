@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .trace import ARGUMENTS, DTYPES, kind_of_dtype
+from .trace import ARGUMENTS, CASTS, DTYPES, kind_of_dtype
 
-_CASTS = {"to_bool": torch.bool, "to_int": torch.int32, "to_long": torch.int64, "to_float": torch.float32}
+_LIMITS = {"to_int": 2.0**31 - 2**7, "to_long": 2.0**63 - 2**39}  # at which a float saturates, as in the kernels
 
 
 class Line(NamedTuple):
@@ -26,9 +26,9 @@ def lines_of(text: str) -> tuple[list[Line], dict[str, int]]:
         if name in ("score_mod", "mask_mod"):
             results[name] = int(words[0])
         elif name in ("integer", "real", "load"):
-            lines.append(Line(name, tuple([int(word) for word in words[2:]]), int(words[0])))
+            lines.append(Line(name, tuple(map(int, words[2:])), int(words[0])))
         else:
-            lines.append(Line(name, tuple([int(word) for word in words])))
+            lines.append(Line(name, tuple(map(int, words))))
     return lines, results
 
 
@@ -52,7 +52,7 @@ class Program(NamedTuple):
     captured: Sequence[Tensor]
 
     def evaluate(self, wanted: Sequence[int], sizes: Sequence[int], query: Tensor, key: Tensor) -> list[Tensor]:
-        """Those lines, none of which needs the score, for `sizes` = (B, H). Each broadcasts to [B, H, T, S]."""
+        """Those lines, none of which needs the score, for `sizes` that start with B and H. Each broadcasts to [B, H, T, S]."""
         count = functools.partial(torch.arange, dtype=torch.int32, device=query.device)
         indices = count(sizes[0]).view(-1, 1, 1, 1), count(sizes[1]).view(-1, 1, 1), query.int(), key.int()
         values = dict(enumerate(indices, start=1))
@@ -76,8 +76,10 @@ class Program(NamedTuple):
             indices = [in_range(index, size)[None] for index, size in zip(operands, tensor.shape, strict=True)]
             # The new dimension keeps PyTorch from reading a scalar index back from the GPU.
             return (tensor[tuple(indices)][0] if indices else tensor).to(DTYPES[kind_of_dtype(tensor.dtype)])
-        if line.name in _CASTS:
-            return operands[0].to(_CASTS[line.name])
+        if line.name in _LIMITS and operands[0].is_floating_point():
+            operands[0] = operands[0].nan_to_num(0).clamp(-_LIMITS[line.name], _LIMITS[line.name])
+        if line.name in CASTS:
+            return operands[0].to(DTYPES[CASTS.index(line.name)])
         if line.name in ("floor_divide", "remainder") and not operands[1].is_floating_point():
             operands[1] = operands[1].where(operands[1] != 0, 1)
         return (

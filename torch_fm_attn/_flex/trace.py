@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from .._compat.pytorch import is_traced
+from .._dispatch.arguments import tensor as checked_tensor
 from .._extension.limits import MAX_CAPTURED, MAX_CAPTURED_RANK, MAX_INSTRUCTIONS, MAX_NUMBERS
 
 # What a value can be, in the order of promotion.
@@ -18,7 +19,7 @@ DTYPES = (torch.bool, torch.int32, torch.int64, torch.float32)
 
 ARGUMENTS = ("score", "batch", "head", "query", "key")
 
-_CASTS = ("to_bool", "to_int", "to_long", "to_float")
+CASTS = ("to_bool", "to_int", "to_long", "to_float")
 _LOADED = {
     torch.bool: ("bool", BOOL),
     torch.uint8: ("uint8", INT),
@@ -31,13 +32,15 @@ _LOADED = {
 
 
 def refuse(what: str) -> NoReturn:
-    raise NotImplementedError(f"a score or mask function {what}, which torch_fm_attn cannot run in a kernel")
+    raise NotImplementedError(f"torch_fm_attn cannot run a score or mask function that {what}")
 
 
 def kind_of_dtype(dtype: torch.dtype) -> int:
     if dtype.is_complex:
         refuse(f"uses {dtype}")
-    return FLOAT if dtype.is_floating_point else LONG if dtype == torch.int64 else BOOL if dtype == torch.bool else INT
+    if dtype in (torch.int64, torch.uint64, torch.uint32):
+        return LONG
+    return FLOAT if dtype.is_floating_point else BOOL if dtype == torch.bool else INT
 
 
 class Value:
@@ -52,6 +55,12 @@ class PartlyIndexed(Value):
 
     def __init__(self, trace: "Trace", tensor: Tensor, indices: tuple[Any, ...]) -> None:
         self.trace, self.tensor, self.indices = trace, tensor, indices
+        self.kind = kind_of_dtype(tensor.dtype)
+
+
+def _whole(number: Any) -> Any:
+    """`int` would fix a symbolic one's value."""
+    return number if type(number) is int or isinstance(number, torch.SymInt) else int(number)
 
 
 def kind_of(operand: Any) -> int:
@@ -64,28 +73,10 @@ def kind_of(operand: Any) -> int:
     if isinstance(operand, bool) or type(operand).__name__ in ("bool", "bool_"):  # or NumPy's
         return BOOL
     if isinstance(operand, (int, torch.SymInt, numbers.Integral)):
-        return INT if -(1 << 31) <= int(operand) < 1 << 31 else LONG
+        return INT if -(1 << 31) <= _whole(operand) < 1 << 31 else LONG
     if not isinstance(operand, (float, torch.SymFloat, numbers.Real)):
         refuse(f"computes with a {type(operand).__name__}")
     return FLOAT
-
-
-class _TupleIndices(TorchFunctionMode):
-    """Unlike eager PyTorch, Dynamo does not look for a `__torch_function__` within a tuple of indices."""
-
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
-        if function == Tensor.__getitem__ and isinstance(arguments[1], tuple):
-            for index in arguments[1]:
-                if isinstance(index, Value):
-                    return index.trace.load(*arguments)
-        return function(*arguments, **(named or {}))
-
-
-def _call(function: Any, arguments: list[Value]) -> Any:
-    if not torch.compiler.is_dynamo_compiling():
-        return function(*arguments)
-    with _TupleIndices():
-        return function(*arguments)
 
 
 class Trace:
@@ -96,30 +87,19 @@ class Trace:
         self.integers: list[int] = []
         self.reals: list[float] = []
         self.captured: list[Tensor] = []
-        self.arguments = [Value(self, line, INT if line else FLOAT) for line in range(len(ARGUMENTS))]
+        self.results: list[str] = []
+        self._is_grad_enabled = torch.is_grad_enabled()
         self._as_given: list[Tensor] = []
         self._lines = list(ARGUMENTS)
         self._line_of: dict[str, int] = {}
-        self._results: list[str] = []
 
     def text(self) -> str:
-        return ";".join(["version 1", *self._lines, *self._results])
-
-    def add_score_mod(self, score_mod: Any) -> None:
-        self._results.append(f"score_mod {self._result('score_mod', _call(score_mod, self.arguments), FLOAT)}")
-
-    def add_mask_mod(self, mask_mod: Any) -> None:
-        self._results.append(f"mask_mod {self._result('mask_mod', _call(mask_mod, self.arguments[1:]), BOOL)}")
-
-    def _result(self, name: str, result: Any, kind: int) -> int:
-        if not isinstance(result, (Value, Tensor, numbers.Real)):
-            raise TypeError(f"{name} returns a {type(result).__name__}, but it must return a tensor")
-        if kind == BOOL and kind_of(result) != BOOL:
-            raise TypeError(f"{name} returns {DTYPES[kind_of(result)]}, but it must return torch.bool")
-        return self.as_kind(result, kind).line
+        return ";".join(["version 1", *self._lines, *self.results])
 
     def emit(self, instruction: str, kind: int) -> Value:
         """An instruction that is there already is not repeated."""
+        if self._is_grad_enabled and not torch.is_grad_enabled():
+            refuse("uses no_grad or a custom autograd.Function: use detach() to stop a gradient")
         line = self._line_of.get(instruction)
         if line is None:
             line = self._line_of[instruction] = len(self._lines)
@@ -134,11 +114,12 @@ class Trace:
             if isinstance(operand, Tensor):
                 operand = self._scalar(operand)
             else:
-                operand = self._number(operand, FLOAT if kind == FLOAT else own_kind)
+                # A compiler keeps a list of integers symbolic, and not a list of floats.
+                operand = self._number(operand, own_kind if kind < FLOAT or torch.compiler.is_compiling() else FLOAT)
         elif operand.trace is not self:
             refuse("uses a value that it kept from an earlier call")
         value: Value = operand
-        return value if value.kind == kind else self.emit(f"{_CASTS[kind]} {value.line}", kind)
+        return value if value.kind == kind else self.emit(f"{CASTS[kind]} {value.line}", kind)
 
     def _number(self, number: Any, kind: int) -> Value:
         if kind == LONG:
@@ -148,7 +129,7 @@ class Trace:
         if kind == FLOAT:
             self.reals.append(float(number))
             return self.emit(f"real {len(self.reals) - 1}", FLOAT)
-        self.integers.append(int(number))
+        self.integers.append(_whole(number))
         return self.as_kind(self.emit(f"integer {len(self.integers) - 1}", INT), kind)
 
     def _long_number(self, number: int) -> Value:
@@ -162,12 +143,12 @@ class Trace:
     def _scalar(self, tensor: Tensor) -> Value:
         """As in PyTorch, a scalar on the CPU goes with any device."""
         if tensor.dim() > 0:
-            refuse(f"computes with a whole tensor of shape {list(tensor.shape)}, and not with an element of it")
+            refuse(f"computes with a whole tensor of shape {list(tensor.shape)}: index it down to one element")
         if not tensor.is_cpu:
             return self.load(tensor, ())
-        if tensor.requires_grad or torch.compiler.is_compiling() or type(tensor) is not Tensor:
+        if tensor.requires_grad or is_traced() or type(tensor) is not Tensor:
             return self.load(tensor if self.device.type == "cpu" else tensor.to(self.device), ())
-        number, kind = tensor.item(), kind_of_dtype(tensor.dtype)
+        number, kind = checked_tensor("a captured tensor", tensor).item(), kind_of_dtype(tensor.dtype)
         return self.as_kind(self._number(number, kind_of(number)), kind)
 
     def load(self, tensor: Tensor, indices: tuple[Any, ...]) -> Value:
@@ -192,6 +173,6 @@ class Trace:
                 return slot
         if len(self.captured) == MAX_CAPTURED:
             raise ValueError(f"the score and mask functions capture over {MAX_CAPTURED} tensors, the limit")
-        self._as_given.append(tensor)
+        self._as_given.append(checked_tensor("a captured tensor", tensor))
         self.captured.append(tensor if tensor.dtype in _LOADED else tensor.to(DTYPES[kind_of_dtype(tensor.dtype)]))
         return len(self.captured) - 1

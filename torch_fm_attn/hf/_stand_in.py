@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._compat.pytorch import map_leaves
-from .._dispatch.prepared_mask import PreparedMask, prepare_mask
+from .._dispatch.prepared_mask import PreparedMask, mask_tensor, prepare_mask
 from ._opaque import Touched
 from ._packing import Packing
 
@@ -54,6 +54,7 @@ class Mask:
         """`options["mask"]`, whose tiles all layers then find in one pass."""
         if self._prepared is None:
             self._prepared = prepare_mask(self.options["mask"])
+            self.options["mask"] = mask_tensor("mask", self._prepared)  # frees the original
         return self._prepared
 
     def tensor(self) -> Tensor:

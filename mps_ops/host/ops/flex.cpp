@@ -51,7 +51,7 @@ void set_block_mask(AttentionCall& call, const at::Tensor& blocks, const c10::Li
                                         std::max(ceil_div<int64_t>(queries, block.tokens), blocks.size(2)),
                                         ceil_div(call.kv.slots, block.keys)};
   TORCH_CHECK_VALUE(at::is_expandable_to(blocks.sizes(), shape), "the block mask has ", blocks.sizes(),
-                    " blocks, but they must broadcast to ", at::IntArrayRef(shape));
+                    " blocks, but they must broadcast to [B, H, query blocks, key blocks], ", at::IntArrayRef(shape));
   call.scoring.mask = blocks.expand(shape);
   call.scoring.block = block;
 }

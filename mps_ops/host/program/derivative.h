@@ -73,6 +73,7 @@ class Differentiator {
       case sigmoid:   return times(da, make(mul, {y, make(sub, {one_, y})}));
       case pow:       return sum(times(da, make(chain, {b, make(pow, {a, make(sub, {b, one_})})})),
                                  times(db, choose(make(eq, {a, zero_}), kZero, make(mul, {y, make(log, {a})}))));
+      case detach:
       case floor:
       case round:     return kZero;
       default:        TORCH_INTERNAL_ASSERT(false, "an operation has no derivative");

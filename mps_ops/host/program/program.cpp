@@ -1,6 +1,7 @@
 // The programs that this process has seen.
 #include "host/program/program.h"
 
+#include <algorithm>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -22,10 +23,11 @@ constexpr const char* kSampleText =
 Program parse(const std::string& text, int differentiated_line) {
   Parser parser(text);
   Program& program = parser.program;
+  const auto is_score = [](const Instruction& instruction) { return instruction.operation == Operation::score; };
   TORCH_CHECK_VALUE(differentiated_line < std::ssize(parser.instruction_of_line), "program has no line ",
                     differentiated_line);
-  TORCH_CHECK_VALUE(!program.instructions.empty() && program.instructions[0].operation == Operation::score &&
-                        std::ranges::count(program.instructions, Operation::score, &Instruction::operation) == 1,
+  TORCH_CHECK_VALUE(!program.instructions.empty() && is_score(program.instructions[0]) &&
+                        std::count_if(program.instructions.begin(), program.instructions.end(), is_score) == 1,
                     "program must have the score on its first line, and on no other");
   if (program.score_mod >= 0) {
     const int by = parser.instruction_of_line[std::max(differentiated_line, 0)];

@@ -24,7 +24,7 @@ enum class Takes { reals, integers, both };
   OP(add, 2, both) OP(sub, 2, both) OP(mul, 2, both) OP(neg, 1, both) OP(abs, 1, both)                     \
   OP(minimum, 2, both) OP(maximum, 2, both) OP(remainder, 2, both) OP(pow, 2, both) OP(where, 3, both)     \
   OP(lt, 2, both) OP(le, 2, both) OP(eq, 2, both) OP(ne, 2, both) OP(logical_not, 1, both)                 \
-  OP(to_bool, 1, both) OP(to_int, 1, both) OP(to_long, 1, both) OP(to_float, 1, both)                      \
+  OP(to_bool, 1, both) OP(to_int, 1, both) OP(to_long, 1, both) OP(to_float, 1, both) OP(detach, 1, both)  \
   OP(floor_divide, 2, integers) OP(bitwise_left_shift, 2, integers) OP(bitwise_right_shift, 2, integers)   \
   OP(bitwise_and, 2, integers) OP(bitwise_or, 2, integers) OP(bitwise_xor, 2, integers)                    \
   OP(bitwise_not, 1, integers)                                                                             \

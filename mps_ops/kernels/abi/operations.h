@@ -22,6 +22,7 @@ template <typename T> FM_FUNC T op_neg(T a) { return T(-wrapping(a)); }
 template <typename T> FM_FUNC T op_abs(T a) { return a < 0 ? op_neg(a) : a; }
 template <typename T> FM_FUNC T op_minimum(T a, T b) { return a < b || a != a ? a : b; }
 template <typename T> FM_FUNC T op_maximum(T a, T b) { return a > b || a != a ? a : b; }
+template <typename T> FM_FUNC T op_detach(T a) { return a; }
 template <typename T> FM_FUNC T op_where(int condition, T a, T b) { return condition != 0 ? a : b; }
 
 template <typename T> FM_FUNC int op_lt(T a, T b) { return int(a < b); }
@@ -112,9 +113,8 @@ FM_FUNC float op_expm1(float a) {
   return power == 1.0f ? a : (power - 1.0f) * (fabs(a) < 1.0f ? a / op_log(power) : 1.0f);
 }
 
-// The rounded quotient may be one too large, which shows as the wrong sign.
 FM_FUNC float op_remainder(float a, float b) {
-  const float rest = fma(-floor(a / b), b, a);
+  const float rest = fmod(a, b);
   return rest != 0.0f && (rest < 0.0f) != (b < 0.0f) ? rest + b : rest;
 }
 

@@ -1,5 +1,5 @@
 // FlexAttention's score and mask functions. The host writes their instructions out as FM_PROGRAM, in
-// host/program/source.h.
+// host/program/source.cpp.
 #pragma once
 
 #include "kernels/common/dialect.h"
