@@ -13,7 +13,6 @@ from support.flex_functions import ALL, JUMPING, SMOOTH, operands
 import torch_fm_attn as fa
 from torch_fm_attn._flex.operations import FUNCTIONS
 
-
 NAMES = list(ALL)
 GROUPS = [NAMES[first::9] for first in range(9)]
 

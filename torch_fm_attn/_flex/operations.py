@@ -170,8 +170,9 @@ def _to(input: Any, *targets: Any, **named: Any) -> Any:
         if isinstance(target, Value) and isinstance(input, Tensor):
             return input.to(target.trace.device, DTYPES[kind_of(target)])
         if isinstance(target, (torch.dtype, Value, Tensor)) or target in (bool, int, float):
-            dtype = target.dtype if isinstance(target, (Value, Tensor)) else _PYTHON_TYPES.get(target, target)
-            return _trace_of(input).as_kind(input, kind_of_dtype(dtype))
+            is_type = not isinstance(target, (Value, Tensor))
+            kind = kind_of_dtype(_PYTHON_TYPES.get(target, target)) if is_type else kind_of(target)
+            return _trace_of(input).as_kind(input, kind)
         if not isinstance(target, (torch.device, bool)) and not (isinstance(target, str) and "Tensor" not in target):
             refuse(f"converts to {target!r}, which is no dtype or device")
     return input

@@ -52,7 +52,7 @@ class Program(NamedTuple):
     captured: Sequence[Tensor]
 
     def evaluate(self, wanted: Sequence[int], sizes: Sequence[int], query: Tensor, key: Tensor) -> list[Tensor]:
-        """Those lines, none of which needs the score, for `sizes` that start with B and H. Each broadcasts to [B, H, T, S]."""
+        """Those lines, which must not need the score. `sizes` starts with B and H. Each broadcasts to [B, H, T, S]."""
         count = functools.partial(torch.arange, dtype=torch.int32, device=query.device)
         indices = count(sizes[0]).view(-1, 1, 1, 1), count(sizes[1]).view(-1, 1, 1), query.int(), key.int()
         values = dict(enumerate(indices, start=1))

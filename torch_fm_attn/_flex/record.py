@@ -10,8 +10,7 @@ from torch.overrides import TorchFunctionMode
 from .operations import apply_function
 from .trace import ARGUMENTS, BOOL, DTYPES, FLOAT, INT, Trace, Value, kind_of
 
-
-# No captured tensor has so many dimensions. An operation that passes the mode by thus ends in an error.
+# No captured tensor has so many dimensions. So if Dynamo hides an operation from the mode, its result is refused.
 _PLACEHOLDER_SHAPE = (1,) * 5
 
 
