@@ -75,6 +75,13 @@ def test_splits_leave_no_thin_last_wave(heads, batch, keys, splits):
         assert plan(heads, 1, keys, batch=batch).splits == splits
 
 
+def test_rows_with_lengths_of_their_own_take_two_waves():
+    lengths = torch.empty(16, dtype=torch.int32, device="meta")
+    with tuned("nvidia", cores=132):
+        cases = (8192, lengths), (8192, lengths[0]), (1000, lengths)
+        assert [plan((32, 8, 128), 1, keys, batch=16, kv_len=given).splits for keys, given in cases] == [6, 1, 1]
+
+
 def test_apple_fills_every_wave_to_its_split_target():
     with tuned("apple", cores=10):
         assert plan((32, 8, 128), 1, 4096, batch=5).launches[0].grid == (8, 3, 5)

@@ -63,12 +63,20 @@ def samples(device):
             *arguments,
         )
 
+    program = "version 1;score;batch;head;query;key;load 0 float32 4;add 0 5;le 3 4;score_mod 6;mask_mod 7", [], []
+    flex = q, k, v, None, *program, rand(1, 1, 1, 2), [8, 16], rand(20)
+    flex_backward = rand(2, 9, 5, 32), None, rand(2, 9, 5, 32), rand(2, 9, 5), rand(2, 9, 5), None, *flex
+
     def row_counters(lags):
         return index(lags), index([0, 0]), index([0, 0])
 
     return forwards | {
         "attention_backward": [backward("attention", 0), backward("attention", 5, [5, 20])],
         "varlen_attention_backward": [backward("varlen_attention", nth) for nth in (0, 1)],
+        "flex_attention": [flex],
+        "flex_attention_backward": [flex_backward],
+        "flex_captured_gradient": [(0, *flex_backward)],
+        "flex_seen_blocks": [(index(list(range(20))), *program, [rand(20)], [2, 9, 5], [2, 16])],
         "cache_append": [
             *((*appended, k, v, 0, index(19), ring) for ring in (False, True)),
             (*appended, *pools, 0, index([15, 3]), False, None, None, None, table, *angles, True),
@@ -97,7 +105,9 @@ def test_every_op_has_samples():
     assert registered == {f"fm_attn::{name}" for name in OP_NAMES}
 
 
-@pytest.mark.parametrize("name", [long_if_simulated(name) if "attention" in name else name for name in OP_NAMES])
+@pytest.mark.parametrize(
+    "name", [long_if_simulated(name) if re.search("attention|flex", name) else name for name in OP_NAMES]
+)
 def test_opcheck(device, name):
     for arguments in samples(device)[name]:
         results = torch.library.opcheck(getattr(torch.ops.fm_attn, name).default, arguments)

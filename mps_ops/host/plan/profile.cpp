@@ -126,7 +126,6 @@ const Profile& nvidia_profile() {
           {2, 256,    4,           {4, 4, 4, 4, 168, 3, 32}, true},
           {2, 256,    4,           {4, 4, 8, 4, 255, 2, 32}, false, {0, 256}, 128},  // too short to split, so few steps
           {2, 128,    4,           {4, 8, 8, 4, 255, 1, 32}, false, {96, 133}},  // one unsplit wave, which needs no merge
-          {2, 128,    4,           {4, 4, 4, 4, 168, 3, 32}, false, {32, kAny}},
           {2, 256,    4,           {4, 4, 4, 4, 128, 3, 32}},  // the spare registers let the merge start early
           {2,  64, kAny,           {8, 4, 4, 8, 255, 2, 32}},
           {2, 256, kAny,           {8, 8, 4, 8, 255, 1, 32}},

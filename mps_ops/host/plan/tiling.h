@@ -26,7 +26,7 @@ struct ChosenKernel {
 constexpr int kStateBytes = 2 * kFloatBytes;  // a row's maximum and sum
 constexpr int kMaxDecodeRows = 8;             // per threadgroup; a larger query group is cut into chunks
 constexpr int kManyMergedRows = 256;
-constexpr int kSmallKernelRegisters = 128, kSlotFindingRegisters = 168;
+constexpr int kSmallKernelRegisters = 128, kRoomyDecodeRegisters = 168;
 constexpr int kThreadgroupRegisters = 64 * 1024;
 constexpr int kQueueBytes = 64, kProgressBytes = 96, kOnesBytes = 128;  // parts of Hopper's StagingAreas
 constexpr int kMaxOutputColumns = 256;    // of a prefill's output, which stays in registers
@@ -75,10 +75,11 @@ inline int decode_width(int head_size) {
 }
 
 // Finding a key in pages or a ring takes more registers. With too few, ptxas makes each step wait for memory twice.
+// Several waves gain by them too.
 inline int decode_registers(const AttentionProblem& problem, const Tiling& tiling, Lowering lowering) {
-  const bool has_slots_to_find = problem.constants.page_size > 0 || problem.constants.is_ring;
-  return lowering == Lowering::nvidia && has_slots_to_find ? std::max(tiling.registers, kSlotFindingRegisters)
-                                                           : tiling.registers;
+  const bool wants_more = problem.constants.page_size > 0 || problem.constants.is_ring || waves_of(problem) > 1;
+  return lowering == Lowering::nvidia && wants_more ? std::max(tiling.registers, kRoomyDecodeRegisters)
+                                                    : tiling.registers;
 }
 
 inline Library decode_library(const AttentionProblem& problem, const Tiling& tiling, Lowering lowering) {
