@@ -182,10 +182,10 @@ def test_a_mask_is_labelled_at_two_bits_a_tile_and_only_once_for_what_it_broadca
         chosen = plan((32, 8, 128), 4096, 4096, batch=2, mask=torch.empty(shape, dtype=torch.bool, device="meta"))
         return chosen.launches[0].kernel, chosen.launches[0].grid, chosen.scratch_bytes
 
-    with tuned("apple", cores=10):  # tiles of 8 tokens by 32 keys
-        assert label_launch_and_bytes(2, 32, 4096, 4096) == ("mask_blocks", (4, 512, 16), 16 * 512 * 128 // 4)
-        assert label_launch_and_bytes(4096, 4096) == ("mask_blocks", (4, 512, 1), 512 * 128 // 4)
-        assert label_launch_and_bytes(2, 1, 1, 4096) == ("mask_blocks", (4, 1, 2), 2 * 128 // 4)
+    with tuned("apple", cores=10):  # tiles of 8 tokens by 16 keys
+        assert label_launch_and_bytes(2, 32, 4096, 4096) == ("mask_blocks", (8, 512, 16), 16 * 512 * 256 // 4)
+        assert label_launch_and_bytes(4096, 4096) == ("mask_blocks", (8, 512, 1), 512 * 256 // 4)
+        assert label_launch_and_bytes(2, 1, 1, 4096) == ("mask_blocks", (8, 1, 2), 2 * 256 // 4)
         assert label_launch_and_bytes(4096, 1) == ("prefill", (8, 512, 2), 0)
 
 
