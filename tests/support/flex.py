@@ -4,6 +4,8 @@ A test's functions come from `make(*tensors)`, so that the reference can have th
 whole tensors of indices.
 """
 
+from functools import partial
+
 import torch
 
 import torch_fm_attn as fa
@@ -52,9 +54,14 @@ def check_flex(device, inputs, make, tensors=(), *, block_size=128, trains=True,
     if learned:
         exact = [t.detach().double().requires_grad_() if t.is_floating_point() else t for t in tensors]
         results = reference.attention(q, k, v, score_mod=make(*exact)[0], mask=mask)
-        wanted = torch.autograd.grad(results, [exact[nth] for nth in learned], [given.double() for given in upstream])
-        for nth, found, expected in zip(learned, gradients[3:], wanted, strict=True):
+        wanted = partial(torch.autograd.grad, inputs=[exact[nth] for nth in learned], retain_graph=True)
+        # Any backward takes grad_out . out from the rounded output, and a sum of many terms shows what that costs.
+        rounding = (upstream[0] * (results[0].to(q.dtype) - results[0])).sum(-1).detach()
+        expected = wanted(results, grad_outputs=[given.double() for given in upstream])
+        by_rounding = wanted(results[1], grad_outputs=rounding)
+        for nth, found, right, error in zip(learned, gradients[3:], expected, by_rounding, strict=True):
             assert found.dtype == tensors[nth].dtype
-            eps = max(2 * torch.finfo(q.dtype).eps, torch.finfo(found.dtype).eps, 2e-5)
-            torch.testing.assert_close(found.cpu().double(), expected, rtol=0, atol=eps * max(expected.abs().max(), 1))
+            eps = max(torch.finfo(q.dtype).eps, torch.finfo(found.dtype).eps, 2e-5)
+            bound = 3 * error.abs().max() + eps * max(right.abs().max(), 1)
+            torch.testing.assert_close(found.cpu().double(), right, rtol=0, atol=bound)
     return out.detach().cpu()
