@@ -56,6 +56,9 @@ SUBTLE_MISCOMPILES = {
 }
 
 
+FLEX_MISCOMPILES = {"a captured tensor": ("const T counted = index < 0 ? index + T(size) : index;", "stride = 0;")}
+
+
 def start(folder, miscompiled=None, fault=None):
     """Turns the check on as an import does, with no pass remembered but those in `folder`."""
     os.environ["FM_ATTN_CACHE"], kept = str(folder), os.environ.get("FM_ATTN_CACHE", "")
@@ -63,7 +66,7 @@ def start(folder, miscompiled=None, fault=None):
     first_use.follow_environment()
     os.environ["FM_ATTN_CACHE"] = kept  # the simulator's compiled kernels are there too
     if miscompiled:
-        statement, mistake = (MISCOMPILES | SUBTLE_MISCOMPILES)[fault or miscompiled]
+        statement, mistake = (MISCOMPILES | SUBTLE_MISCOMPILES | FLEX_MISCOMPILES)[fault or miscompiled]
         planting.filter_kernel_sources(
             lambda source: (
                 planting.replace_once(source, statement, f"{statement} {mistake}")
@@ -172,6 +175,17 @@ def test_a_kernel_with_no_simpler_one_is_refused_in_every_process(tmp_path, kern
 )
 def test_a_subtle_fault_is_caught(tmp_path, fault):
     assert "no working kernel" in in_fresh_process(run, tmp_path, "decode", decode_step, fault)
+
+
+def flex_step():
+    inputs = [given.to("mps") for given in inputs_for(1)]
+    fa.flex_attention(*inputs, lambda score, b, h, q_idx, kv_idx: score + kv_idx.log().floor(), enable_gqa=True)
+
+
+@pytest.mark.long
+def test_a_sample_program_stands_in_for_a_user_s(tmp_path):
+    assert "no working kernel" in in_fresh_process(run, tmp_path, "decode", flex_step, "a captured tensor")
+    assert in_fresh_process(run, tmp_path, None, flex_step) == []
 
 
 def test_tiles_that_do_not_compile_step_down(tmp_path):
