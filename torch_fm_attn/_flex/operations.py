@@ -1,11 +1,11 @@
 """The PyTorch functions that a score or mask function may call, in terms of the program's operations.
 
-Importing this module makes them the methods and operators of `Value`. Parameters have PyTorch's names.
+Parameters have PyTorch's names.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,30 +25,32 @@ def _trace_of(*operands: Any) -> Trace:
     raise AssertionError("PyTorch calls a Value's functions only with one")
 
 
-def _apply(name: str, operands: tuple[Any, ...], least: int = BOOL, most: int = FLOAT, gives: int | None = None) -> Any:
-    """Promotes the operands to one kind, from `least` to `most`."""
-    trace, kind = _trace_of(*operands), max([least, *[kind_of(operand) for operand in operands]])
-    if kind > most:
+def _apply(
+    name: str, operands: tuple[Any, ...], min_kind: int = BOOL, max_kind: int = FLOAT, gives: int | None = None
+) -> Any:
+    """Promotes the operands to one kind, from `min_kind` to `max_kind`."""
+    trace, kind = _trace_of(*operands), max([min_kind, *[kind_of(operand) for operand in operands]])
+    if kind > max_kind:
         raise TypeError(f"a score or mask function calls {name} on floats, but it takes only integers")
     lines = "".join([f" {trace.as_kind(operand, kind).line}" for operand in operands])
     return trace.emit((_OF_BOOLS.get(name, name) if kind == BOOL else name) + lines, kind if gives is None else gives)
 
 
-def _unary(name: str, least: int = BOOL, most: int = FLOAT, gives: int | None = None) -> Function:
-    return lambda input: _apply(name, (input,), least, most, gives)
+def _unary(name: str, min_kind: int = BOOL, max_kind: int = FLOAT, gives: int | None = None) -> Function:
+    return lambda input: _apply(name, (input,), min_kind, max_kind, gives)
 
 
-def _binary(name: str, least: int = BOOL, most: int = FLOAT, gives: int | None = None) -> Function:
-    return lambda input, other: _apply(name, (input, other), least, most, gives)
+def _binary(name: str, min_kind: int = BOOL, max_kind: int = FLOAT, gives: int | None = None) -> Function:
+    return lambda input, other: _apply(name, (input, other), min_kind, max_kind, gives)
 
 
 def _swapped(function: Function) -> Function:
     return lambda input, other: function(other, input)
 
 
-def _promoted(*operands: Any, least: int = BOOL) -> list[Any]:
+def _promoted(*operands: Any, min_kind: int = BOOL) -> list[Any]:
     """For operands that are used more than once, since each use of a Python number takes a slot."""
-    trace, kind = _trace_of(*operands), max([least, *[kind_of(operand) for operand in operands]])
+    trace, kind = _trace_of(*operands), max([min_kind, *[kind_of(operand) for operand in operands]])
     return [trace.as_kind(operand, kind) for operand in operands]
 
 
@@ -90,7 +92,7 @@ def _div(input: Any, other: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode == "floor":
         return _floor_divide(input, other)
     if rounding_mode == "trunc":
-        input, other = _promoted(input, _checked_divisor(input, other), least=INT)
+        input, other = _promoted(input, _checked_divisor(input, other), min_kind=INT)
         return (input / other).trunc() if input.kind == FLOAT else (input - input.fmod(other)) // other
     if rounding_mode is not None:
         raise ValueError(f"rounding_mode is {rounding_mode!r}, but it must be None, 'floor' or 'trunc'")
@@ -106,12 +108,12 @@ def _remainder(input: Any, other: Any) -> Any:
 
 
 def _floor_divide(input: Any, other: Any) -> Any:
-    input, other = _promoted(input, _checked_divisor(input, other), least=INT)
+    input, other = _promoted(input, _checked_divisor(input, other), min_kind=INT)
     return ((input - input % other) / other).round() if input.kind == FLOAT else _apply("floor_divide", (input, other))
 
 
 def _fmod(input: Any, other: Any) -> Any:
-    input, other = _promoted(input, _checked_divisor(input, other), least=INT)
+    input, other = _promoted(input, _checked_divisor(input, other), min_kind=INT)
     return input % _where(input < 0, -abs(other), abs(other))
 
 
@@ -227,13 +229,13 @@ FUNCTIONS: dict[str, Function] = {
     **{name: _unary(name, FLOAT) for name in _REAL},
     **{name: _binary(name, gives=BOOL) for name in ("lt", "le", "eq", "ne")},
     **{name: _binary(name) for name in ("mul", "minimum", "maximum")},
-    **{f"bitwise_{name}": _binary(f"bitwise_{name}", most=LONG) for name in _BITWISE},
+    **{f"bitwise_{name}": _binary(f"bitwise_{name}", max_kind=LONG) for name in _BITWISE},
     **{f"logical_{name}": _logical(f"bitwise_{name}") for name in _BITWISE},
     **{name: _binary(name, INT, LONG) for name in ("bitwise_left_shift", "bitwise_right_shift")},
     **{name: _cast(getattr(torch, name)) for name in ("bool", "int", "long", "float", "half", "bfloat16", "double")},
     "gt": _swapped(_binary("lt", gives=BOOL)),
     "ge": _swapped(_binary("le", gives=BOOL)),
-    "bitwise_not": _unary("bitwise_not", most=LONG),
+    "bitwise_not": _unary("bitwise_not", max_kind=LONG),
     "logical_not": _unary("logical_not", gives=BOOL),
     "add": _add,
     "sub": _sub,
@@ -285,15 +287,8 @@ FUNCTIONS: dict[str, Function] = {
 _ALIASES = {
     **{"subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "negative": "neg"},
     **{"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "not_equal": "ne"},
-    **{
-        "absolute": "abs",
-        "min": "minimum",
-        "max": "maximum",
-        "clip": "clamp",
-        "positive": "clone",
-        "type": "to",
-        "type_as": "to",
-    },
+    **{"absolute": "abs", "min": "minimum", "max": "maximum", "clip": "clamp", "type": "to", "type_as": "to"},
+    **{"positive": "clone", "__pos__": "clone", "__invert__": "bitwise_not"},
 }
 FUNCTIONS |= {alias: FUNCTIONS[name] for alias, name in _ALIASES.items()}
 
@@ -305,61 +300,6 @@ _BINARY_OPERATORS = {
 FUNCTIONS |= {f"__{operator}__": FUNCTIONS[name] for operator, name in _BINARY_OPERATORS.items()}
 FUNCTIONS |= {f"__r{operator}__": _swapped(FUNCTIONS[name]) for operator, name in _BINARY_OPERATORS.items()}
 FUNCTIONS |= {f"__{name}__": FUNCTIONS[name] for name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs")}
-FUNCTIONS |= {
-    "__invert__": FUNCTIONS["bitwise_not"],
-    "__pos__": _clone,
-    "__rdiv__": _swapped(_div),
-    "__getitem__": _getitem,
-}
-
-
+FUNCTIONS |= {"__rdiv__": _swapped(_div), "__getitem__": _getitem}
 FUNCTIONS |= {f"__i{operator}__": _in_place(FUNCTIONS[name]) for operator, name in _BINARY_OPERATORS.items()}
 FUNCTIONS |= {f"{name}_": _in_place(each) for name, each in FUNCTIONS.items() if hasattr(Tensor, f"{name}_")}
-
-
-def apply_function(function: Any, arguments: Any, named: dict[str, Any]) -> Any:
-    """A function or method of PyTorch's, of which some argument is a `Value`."""
-    name = function.__name__
-    if name not in FUNCTIONS:
-        refuse(f"calls {name}")
-    if name == "where" and function is not torch.where:  # the method takes the condition second
-        return _where_method(*arguments, **named)
-    return FUNCTIONS[name](*arguments, **named)
-
-
-def _where_method(input: Any, condition: Any, other: Any) -> Any:
-    return _where(condition, input, other)
-
-
-def _refuse_attribute(value: Value, name: str) -> NoReturn:
-    if name.startswith("_") or not hasattr(Tensor, name):
-        raise AttributeError(name)
-    refuse(f"calls {name}")
-
-
-def _refuse_condition(value: Value) -> NoReturn:
-    refuse("uses Python's if, and, or, not, min or max on a tensor, in place of torch.where, &, |, ~ or torch.minimum")
-
-
-def _refuse_number(value: Value) -> NoReturn:
-    refuse("turns a tensor into a Python number, as math's functions and a list's index do")
-
-
-_MEMBERS: dict[str, Any] = {
-    **FUNCTIONS,
-    **dict.fromkeys(("__int__", "__float__", "__index__"), _refuse_number),
-    "where": _where_method,
-    "dtype": property(lambda value: DTYPES[kind_of(value)]),
-    "device": property(lambda value: value.trace.device),
-    "ndim": 0,
-    "__iter__": lambda value: refuse("unpacks a tensor: index each element"),
-    "__len__": lambda value: refuse("calls len, torch.tensor or torch.as_tensor on one of its values"),
-    "__bool__": _refuse_condition,
-    "__getattr__": _refuse_attribute,
-    "__torch_function__": classmethod(
-        lambda _, function, types, given=(), named=None: apply_function(function, given, named or {})
-    ),
-    "__array_ufunc__": None,  # so that a NumPy number leaves the operator to us
-}
-for _name, _member in _MEMBERS.items():
-    setattr(Value, _name, _member)

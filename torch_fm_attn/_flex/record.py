@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .operations import apply_function
+from .methods import apply_function
 from .trace import ARGUMENTS, BOOL, DTYPES, FLOAT, INT, Trace, Value, kind_of
 
 # No captured tensor has so many dimensions. So if Dynamo hides an operation from the mode, its result is refused.

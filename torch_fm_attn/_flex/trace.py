@@ -44,7 +44,7 @@ def kind_of_dtype(dtype: torch.dtype) -> int:
 
 
 class Value:
-    """Stands for a scalar tensor: what one line of the program computes. operations.py gives it a tensor's methods."""
+    """Stands for a scalar tensor: what one line of the program computes. methods.py gives it a tensor's methods."""
 
     def __init__(self, trace: "Trace", line: int, kind: int) -> None:
         self.trace, self.line, self.kind = trace, line, kind
