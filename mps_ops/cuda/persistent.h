@@ -29,7 +29,7 @@ struct alignas(kChunkBytes) Progress {
   static_assert(kSimdgroups <= 16, "at most three warpgroups work");
 
   FM_FUNC void set_up() {
-    if (threadIdx.x == 0) announced.expect(1), heard.expect(kSimdgroups);
+    if (threadIdx.x == 0) announced.expect(1), heard.expect(kThreads);
     save_steps(0);
   }
   FM_FUNC uint steps() const { return uniform(steps_of_simdgroup[threadIdx.x / kSimdWidth]); }
@@ -49,7 +49,7 @@ struct alignas(kChunkBytes) Progress {
     }
     announced.await_end_of(round);
     const uint nth = uniform(next_place);
-    heard.arrive_as_warp();
+    heard.arrive();
     return nth;
   }
 };

@@ -16,7 +16,8 @@ FM_CONST bool kHandsOverRegisters = kWorkerRegisters > FM_REGISTERS;
 // Lane 0's value, which also tells the compiler that all lanes have the same.
 FM_FUNC uint uniform(uint value) { return __shfl_sync(~0u, value, 0); }
 
-// An mbarrier. A phase ends when the expected number have arrived.
+// An mbarrier. A phase ends when the expected number have arrived. Every thread arrives for itself: racecheck does not
+// accept one lane's arrival for its warp, which was no faster.
 struct Barrier {
   ulong state;
 
@@ -25,11 +26,6 @@ struct Barrier {
   }
   FM_FUNC void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-  }
-  // It counts once, and comes after every lane's reads.
-  FM_FUNC void arrive_as_warp() {
-    __syncwarp();
-    if (threadIdx.x % kSimdWidth == 0) arrive();
   }
   FM_FUNC void arrive_after_transfers() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
@@ -60,7 +56,7 @@ struct Queue {
   FM_FUNC void set_up() {
     if (threadIdx.x >= Slots) return;
     filled[threadIdx.x].expect(kWarpgroupThreads);
-    emptied[threadIdx.x].expect(kWorkingSimdgroups);
+    emptied[threadIdx.x].expect(kWorkingSimdgroups * kSimdWidth);
   }
 
   template <int Width>
@@ -78,7 +74,7 @@ struct Queue {
     filled[step % Slots].await_end_of(step / Slots);
     show_to_wgmma();
   }
-  FM_FUNC void release(uint step) { emptied[step % Slots].arrive_as_warp(); }
+  FM_FUNC void release(uint step) { emptied[step % Slots].arrive(); }
 };
 
 // The working warpgroups start their products in turn, so that one's run while another computes its softmax. Barrier 0
