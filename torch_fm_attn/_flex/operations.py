@@ -25,11 +25,15 @@ def _trace_of(*operands: Any) -> Trace:
     raise AssertionError("PyTorch calls a Value's functions only with one")
 
 
+def _common_kind(operands: tuple[Any, ...], min_kind: int = BOOL) -> int:
+    return max([min_kind, *[kind_of(operand) for operand in operands]])
+
+
 def _apply(
     name: str, operands: tuple[Any, ...], min_kind: int = BOOL, max_kind: int = FLOAT, gives: int | None = None
 ) -> Any:
     """Promotes the operands to one kind, from `min_kind` to `max_kind`."""
-    trace, kind = _trace_of(*operands), max([min_kind, *[kind_of(operand) for operand in operands]])
+    trace, kind = _trace_of(*operands), _common_kind(operands, min_kind)
     if kind > max_kind:
         raise TypeError(f"a score or mask function calls {name} on floats, but it takes only integers")
     lines = "".join([f" {trace.as_kind(operand, kind).line}" for operand in operands])
@@ -50,7 +54,7 @@ def _swapped(function: Function) -> Function:
 
 def _promoted(*operands: Any, min_kind: int = BOOL) -> list[Any]:
     """For operands that are used more than once, since each use of a Python number takes a slot."""
-    trace, kind = _trace_of(*operands), max([min_kind, *[kind_of(operand) for operand in operands]])
+    trace, kind = _trace_of(*operands), _common_kind(operands, min_kind)
     return [trace.as_kind(operand, kind) for operand in operands]
 
 
@@ -65,7 +69,7 @@ def _logical(name: str) -> Function:
 def _where(condition: Any, input: Any, other: Any) -> Any:
     if kind_of(condition) != BOOL:
         raise TypeError(f"a score or mask function gives where a condition of {DTYPES[kind_of(condition)]}, not bool")
-    trace, kind = _trace_of(condition, input, other), max(kind_of(input), kind_of(other))
+    trace, kind = _trace_of(condition, input, other), _common_kind((input, other))
     operands = trace.as_kind(condition, BOOL), trace.as_kind(input, kind), trace.as_kind(other, kind)
     return trace.emit(f"where {operands[0].line} {operands[1].line} {operands[2].line}", kind)
 
@@ -83,7 +87,7 @@ def _is_number(operand: Any) -> bool:
 
 
 def _checked_divisor(input: Any, other: Any) -> Any:
-    if _is_number(other) and max(kind_of(input), kind_of(other)) < FLOAT and other == 0:
+    if _is_number(other) and _common_kind((input, other)) < FLOAT and other == 0:
         raise ZeroDivisionError("a score or mask function divides an integer by 0")
     return other
 

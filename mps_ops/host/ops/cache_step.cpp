@@ -23,8 +23,8 @@ struct Step {
   int64_t sliding_window = given.take<int64_t>();  // 0 unless it is a ring
 
   // The step writes `length` while its kernels still read their other arguments.
-  at::Tensor apart_from_length(const at::Tensor& given) const {
-    return given.defined() && given.is_alias_of(length) ? given.clone() : given;
+  at::Tensor apart_from_length(const at::Tensor& tensor) const {
+    return tensor.defined() && tensor.is_alias_of(length) ? tensor.clone() : tensor;
   }
 
   StoredArgument stored_k() const { return {{"the cache", keys}, k_exponents}; }
