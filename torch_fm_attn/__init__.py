@@ -1,8 +1,9 @@
 """Flash attention for PyTorch on Apple GPUs. It also runs on NVIDIA GPUs and on the CPU."""
 
-from . import _old_pickles, flash_attn, ops, reference
+from . import _old_pickles, flash_attn, ops, reference, xformers
 from ._dispatch.kv_view import KVView
 from ._dispatch.prepared_mask import PreparedMask, prepare_mask
+from ._dispatch.stats import Stats, stats
 from ._extension import first_use as _first_use
 from ._extension import profile as _profile
 from ._flex.attention import flex_attention
@@ -21,6 +22,7 @@ __all__ = [
     "Launch",
     "Plan",
     "PreparedMask",
+    "Stats",
     "activate",
     "append_kv",
     "attention",
@@ -34,7 +36,9 @@ __all__ = [
     "prepare_mask",
     "reference",
     "scaled_dot_product_attention",
+    "stats",
     "varlen_attention",
+    "xformers",
 ]
 
 _profile.load_saved()

@@ -146,7 +146,7 @@ def test_compiled(device):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"return_attn_probs": True}, NotImplementedError, "probabilities are never stored"),
+        ({"return_attn_probs": "yes"}, TypeError, "return_attn_probs is 'yes'"),
         ({"kv": torch.zeros(2, 5, 3, 2, 64)}, ValueError, "dimension 2 must be 2"),
         ({"kv": torch.zeros(2, 5, 2, 64)}, ValueError, "kv has shape"),
         ({"q": torch.zeros(5, 4, 64)}, ValueError, r"q has shape \[5, 4, 64\]"),

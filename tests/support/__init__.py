@@ -1,7 +1,10 @@
 """Inputs surrounded by NaN, and the accuracy bounds of docs/accuracy.md."""
 
+import collections
+import contextlib
 import math
 import os
+import types
 from pathlib import Path
 
 import pytest
@@ -117,6 +120,16 @@ def means(device, tokens, values, dtype=torch.float32, **options):
 
 def kernels(q, k, v, **options):
     return [launch.kernel for launch in fa.explain(q, k, v, **options).launches]
+
+
+@contextlib.contextmanager
+def counted(**settings):
+    """`activate()` for a block. Afterwards, what it gave has the block's own `served` and `fallbacks`."""
+    before, block = fa.stats(), types.SimpleNamespace()
+    with fa.activate(**settings):
+        yield block
+    block.served = fa.stats().served - before.served
+    block.fallbacks = dict(collections.Counter(fa.stats().fallbacks) - collections.Counter(before.fallbacks))
 
 
 def backend_for(device):

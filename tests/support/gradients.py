@@ -1,5 +1,7 @@
 """Runs a call forward and backward, and holds its results and gradients to the bounds of docs/accuracy.md."""
 
+import functools
+
 import torch
 
 import torch_fm_attn as fa
@@ -66,10 +68,8 @@ def _joined(name, parts, tokens):
     return ExpectedGradient(join("exact"), join("plain"), parts[0][name].dtype, join("terms"), rounding)
 
 
-def check_packed_gradients(device, q, k, v, query_counts, key_counts, upstream=None, **options):
-    def call(q, k, v, **options):
-        return attend_packed(q, k, v, query_counts, key_counts, **options)
-
+def check_packed_gradients(device, q, k, v, query_counts, key_counts, upstream=None, call=None, **options):
+    call = call or functools.partial(attend_packed, query_counts=query_counts, key_counts=key_counts)
     grad_out, grad_lse = upstream = upstream or upstream_for(q, v)
     results, gradients, options = _run(call, device, q, k, v, upstream, options)
     assert_accurate_packed(*results, q, k, v, query_counts, key_counts, **options)

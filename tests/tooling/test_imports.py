@@ -12,12 +12,13 @@ PACKAGE = ROOT / "torch_fm_attn"
 
 # From the bottom up. A part may import only those on earlier lines.
 LAYERS = [
-    {"_compat", "reference", "_old_pickles"},
+    {"_compat", "reference", "_old_pickles", "_run", "_stand_ins"},
     {"_extension"},
     {"_dispatch"},
     {"_flex", "_functional", "ops", "distributed"},
-    {"_kv_cache", "_sdpa", "flash_attn"},
-    {"hf", "_tuner"},
+    {"_kv_cache", "flash_attn"},
+    {"_sdpa"},
+    {"hf", "xformers", "_tuner"},
     {"_selftest"},
     {"__main__", "__init__"},
 ]

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
+from transformers.generation.continuous_batching import ContinuousBatchingManager
 from transformers.utils.output_capturing import _active_collector
 
 _SLIDING: Any = masking_utils.sliding_window_causal_mask_function(1)
@@ -170,6 +171,18 @@ def on_choosing_attention(
 
     PreTrainedModel.get_correct_attn_implementation = choose_checked
     PreTrainedModel.post_init, PreTrainedModel.set_attn_implementation = finish_checked, switch_checked
+
+
+def keep_in_continuous_batching(name: str) -> None:
+    """`generate_batch` would refuse this attention, or swap it for another. For ours it then builds no mask."""
+    switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
+
+    @functools.wraps(switch)
+    def switch_unless_ours(manager: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
+        if attention_of(model.config) != name:
+            switch(manager, model, *arguments, **keywords)
+
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_unless_ours
 
 
 def may_be_sliding(mask_function: Any) -> bool:

@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._C import _get_tracing_state, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 any_requires_grad = torch._C._any_requires_grad
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -89,6 +91,12 @@ def count_tensors_sharing(tensor: Tensor) -> int:
 def example_of(symbolic: torch.SymInt | torch.SymFloat) -> Any:
     """The value that it is being traced with, or None if it depends on data. This adds no guard."""
     return symbolic.node.hint
+
+
+def run_while_tracing(function: Function) -> Function:
+    """Dynamo calls it once, and leaves it out of the graph. The public decorator would import all of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def break_graph(reason: str) -> None:

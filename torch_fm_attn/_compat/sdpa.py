@@ -26,7 +26,7 @@ def prefers_math() -> bool:
 
 
 @contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     before = inspect.getattr_static(owner, name)
     setattr(owner, name, value)
     try:
@@ -39,7 +39,7 @@ def jagged_calls_sent_to(attend: Callable[..., Any]) -> AbstractContextManager[N
     """A jagged tensor has its own SDPA, which never reaches the dispatcher's."""
     from torch.nested._internal import ops
 
-    return _replaced(ops, "jagged_scaled_dot_product_attention", attend)
+    return replaced(ops, "jagged_scaled_dot_product_attention", attend)
 
 
 @contextmanager
@@ -50,14 +50,14 @@ def causal_bias_kept_to_sdpa() -> Iterator[None]:
     def never(*arguments: object) -> bool:
         return False
 
-    with _replaced(bias, "can_use_flash_attention", never), _replaced(bias, "can_use_efficient_attention", never):
+    with replaced(bias, "can_use_flash_attention", never), replaced(bias, "can_use_efficient_attention", never):
         yield
 
 
 def compiled_graphs_tagged(suffix: str) -> AbstractContextManager[None]:
     """Extends the key of Inductor's disk cache. The public setting holds only in the thread that makes it."""
     entry = torch.compiler.config._config["cache_key_tag"]  # type: ignore[attr-defined]
-    return _replaced(entry, "env_value_force", torch.compiler.config.cache_key_tag + suffix)
+    return replaced(entry, "env_value_force", torch.compiler.config.cache_key_tag + suffix)
 
 
 def forget_compiled_graphs() -> None:

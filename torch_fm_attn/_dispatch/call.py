@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .._compat.pytorch import below_autograd, is_traced, is_transformed, without_wrapper
-from .arguments import flag, is_dtensor, needs_gradient
+from .arguments import flag, integer, is_dtensor, needs_gradient, optional_tensor, tensor
 from .kv_view import KVView, view_arguments
 from .options import Options, option_arguments
+from .stats import count_call
 
 _attention_op = torch.ops.fm_attn.attention.default
 _output_only_op = without_wrapper(torch.ops.fm_attn_internal.attention.default)
@@ -27,7 +28,19 @@ def run_attention(q: Tensor, k: Tensor, v: Tensor, named: dict[str, Any], return
     causal = named.pop("causal", False)  # as the only keyword, it would cost half a microsecond
     if return_lse is not False or is_traced() or type(q) is not Tensor or needs_gradient(q, k, v, *named.values()):
         return run_public_op(_attention_op, (q, k, v, causal), named, return_lse)
-    return _output_only_op(q, k, v, causal, **named)
+    out = _output_only_op(q, k, v, causal, **named)
+    count_call()
+    return out
+
+
+def attend_packed(
+    q: Tensor, kv: KVView, starts: tuple[Any, Any], bounds: tuple[Any, Any], options: Options, return_lse: bool
+) -> Any:
+    """`starts` and `bounds` are the `cu_seqlens` and the `max_seqlen` of the queries and of the keys."""
+    inputs = q, kv.k, kv.v, tensor("cu_seqlens_q", starts[0]), optional_tensor("cu_seqlens_k", starts[1])
+    longest = integer("max_seqlen_q", bounds[0]), integer("max_seqlen_k", bounds[1])
+    named = op_arguments(q, kv, options)
+    return run_public_op(torch.ops.fm_attn.varlen_attention.default, (*inputs, *longest), named, return_lse)
 
 
 def run_with_statistics(op: Any, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -41,6 +54,7 @@ def run_public_op(op: Any, inputs: tuple[Any, ...], named: dict[str, Any], retur
     """For `attention` and `varlen_attention`, which give the output and two statistics."""
     wants_lse = flag("return_lse", return_lse)
     out, row_max, row_log_sum = run_with_statistics(op, inputs, named)
+    count_call()
     if type(out) is not Tensor and is_dtensor(out):
         from .sharding import in_declared_order
 

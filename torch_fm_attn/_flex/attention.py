@@ -9,6 +9,7 @@ from torch import Tensor
 from .._compat.pytorch import is_traced, without_wrapper
 from .._dispatch.arguments import flag, is_dtensor, needs_gradient, operands, optional_number, require_rank
 from .._dispatch.call import run_with_statistics
+from .._dispatch.stats import count_call
 from . import gradients  # noqa: F401  (registers the op's gradient)
 from .block_mask import blocks_of
 from .record import record
@@ -101,8 +102,11 @@ def flex_attention(
     inputs = op_arguments(*_checked_rows(query, key, value, enable_gqa), score_mod, block_mask, scale)
     wants_statistics = return_lse or return_aux is not None
     if not (wants_statistics or is_traced() or type(inputs[0]) is not Tensor or needs_gradient(*inputs)):
-        return _output_only_op(*inputs)
+        out = _output_only_op(*inputs)
+        count_call()
+        return out
     out, row_max, row_log_sum = run_with_statistics(_flex_op, inputs, {})
+    count_call()
     if return_aux is None:
         return (out, row_max + row_log_sum) if return_lse else out
     from torch.nn.attention.flex_attention import AuxOutput

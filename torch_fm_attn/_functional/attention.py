@@ -2,11 +2,10 @@
 
 from typing import Any, Literal, overload
 
-import torch
 from torch import Tensor
 
-from .._dispatch.arguments import integer, operands, optional_tensor, tensor
-from .._dispatch.call import attend, op_arguments, run_attention, run_public_op
+from .._dispatch.arguments import operands
+from .._dispatch.call import attend, attend_packed, run_attention
 from .._dispatch.kv_view import KVView
 from .._dispatch.options import Options, option_arguments
 from .._dispatch.prepared_mask import PreparedMask
@@ -110,8 +109,6 @@ def varlen_attention(
         block_table: With it, k and v are page pools, `kv_len` gives the lengths, and `cu_seqlens_k` is None.
     """
     q, k, v = operands(q, k, v, block_table is not None)
-    starts = tensor("cu_seqlens_q", cu_seqlens_q), optional_tensor("cu_seqlens_k", cu_seqlens_k)
-    longest = integer("max_seqlen_q", max_seqlen_q), integer("max_seqlen_k", max_seqlen_k)
     options: Options = {
         "causal": causal,
         "scale": scale,
@@ -121,5 +118,5 @@ def varlen_attention(
         "alibi_slopes": alibi_slopes,
         "dropout_p": dropout_p,
     }
-    named = op_arguments(q, KVView(k, v, kv_len, block_table), options)
-    return run_public_op(torch.ops.fm_attn.varlen_attention.default, (q, k, v, *starts, *longest), named, return_lse)
+    starts, bounds = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
+    return attend_packed(q, KVView(k, v, kv_len, block_table), starts, bounds, options, return_lse)

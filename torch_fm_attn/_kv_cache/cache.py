@@ -14,6 +14,7 @@ from .._dispatch.inference_only import depending_on, detached
 from .._dispatch.kv_view import KVView, head_size_of
 from .._dispatch.options import Options, option_arguments, refuse_unknown
 from .._dispatch.prepared_mask import mask_tensor
+from .._dispatch.stats import count_call
 from .._extension.limits import MAX_RING_POSITION, MAX_TOKENS
 from . import files, rows
 from .batch import CacheBatch
@@ -246,6 +247,7 @@ class KVCache(CacheBatch):
             self._host.note(counter, after)
         if q is None:
             return None
+        count_call()
         result = self._finished(out, lse, is_held) if wants_lse or self._is_padded or is_held is not None else out
         return depending_on(result, *inputs) if has_gradient else result
 

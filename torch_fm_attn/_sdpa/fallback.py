@@ -4,6 +4,7 @@ import functools
 import itertools
 import platform
 import re
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -35,6 +36,10 @@ _STOCK_WINS_ON_HOPPER = tuple(win for win in _STOCK_WINS_ON_NVIDIA if win.trains
 _CAUSAL_STOCK_WINS_ON_HOPPER = tuple(
     win for win in _STOCK_WINS_ON_HOPPER if win.dtype == "float16" or win.head_size == 64
 )
+
+
+def refuse(reason: str) -> NoReturn:
+    raise NotImplementedError(f"torch_fm_attn cannot serve this call, as {reason}, and activate() is strict")
 
 
 def why_stock_is_wanted(q: Tensor) -> str | None:

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import warnings
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +11,12 @@ from torch.nn.attention import SDPBackend
 
 from .._compat import sdpa as stock
 from .._compat.pytorch import is_transformed, unregister
+from .._dispatch.stats import count_call, counting
 from .._extension import library_path
 from .drop_in import scaled_dot_product_attention
-from .fallback import why_slower, why_stock_is_wanted, why_unsupported
+from .fallback import refuse, why_slower, why_stock_is_wanted, why_unsupported
+from .stock_flex import flex_attention_routed
+from .stock_varlen import add_varlen_kernels
 
 _OP = "aten::scaled_dot_product_attention"
 _KEYS = ("CompositeImplicitAutograd", "FuncTorchVmapMode")  # the second is vmap's way in
@@ -42,10 +45,13 @@ class Route:
                 warnings.simplefilter("ignore")  # PyTorch warns of any override
                 for key in _KEYS:
                     library.impl(_OP, self._attend, key, with_keyset=True, allow_override=True)
+                add_varlen_kernels(library, settings.strict)
+            undo.enter_context(flex_attention_routed(settings.strict))
+            undo.enter_context(counting())
             undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)  # it goes around SDPA
             if settings.strict:
-                undo.enter_context(stock.jagged_calls_sent_to(lambda *_, **__: _refuse("a tensor is nested")))
+                undo.enter_context(stock.jagged_calls_sent_to(lambda *_, **__: refuse("a tensor is nested")))
                 undo.enter_context(stock.causal_bias_kept_to_sdpa())
             stock.forget_compiled_graphs()
             self.remove = undo.pop_all().close
@@ -64,7 +70,7 @@ class Route:
         arguments, strict = (q, k, v, mask, dropout_p, is_causal), self.settings.strict
         reason = why_unsupported(q, k, v, mask)
         if reason and strict:
-            _refuse(reason)
+            refuse(reason)
         if not strict:
             reason = reason or why_stock_is_wanted(q) or why_slower(q, k, v, mask, dropout_p, is_causal)
         if not reason:
@@ -77,7 +83,10 @@ class Route:
                 self._warn_once(fault)
         if self.settings.log:
             self._log_once(q, mask, is_causal, f"stock SDPA, as {reason}" if reason else "torch_fm_attn")
-        return self._stock.call_boxed(keyset, *arguments, **options) if reason else out
+        if not reason:
+            return out
+        count_call(reason)
+        return self._stock.call_boxed(keyset, *arguments, **options)
 
     def _warn_once(self, fault: Exception) -> None:
         if not self._has_warned:
@@ -92,10 +101,6 @@ class Route:
         if line not in self._printed:
             self._printed.add(line)
             print(line, file=sys.stderr)
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise NotImplementedError(f"torch_fm_attn cannot serve this call, as {reason}, and activate() is strict")
 
 
 def _laid_out_as_by_stock(out: Tensor, q: Tensor, *others: Any, **options: Any) -> Tensor:

@@ -1,6 +1,5 @@
 """`flash_attn_with_kvcache`: rotate the queries, append, then attend."""
 
-import math
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from .._dispatch.call import attend, op_arguments
 from .._dispatch.inference_only import depending_in_export, depending_on, detached
 from .._dispatch.kv_view import KVView
 from .._functional.append import append_kv
-from ._translate import heads_first, plain, scoring_options, switch, tokens_first
+from ._translate import heads_first, plain, renamed, scoring_options, switch, their_lse, tokens_first
 
 # What the ops' messages call the arguments.
 _CALLERS_NAMES = {"position": "cache_seqlens", "kv_start": "cache_leftpad"}
@@ -80,11 +79,11 @@ def flash_attn_with_kvcache(
     except (TypeError, ValueError) as error:
         names = _CALLERS_NAMES | {"kv_len": "cache_seqlens" if new is None else "cache_seqlens, after the append,"}
         names |= {} if cache_batch_idx is None else {"block_table": "cache_batch_idx"}
-        raise _renamed(error, names) from None
+        raise renamed(error, names) from None
     if not wants_lse:
         return tokens_first(result)
     out, lse = result
-    return tokens_first(out), lse.masked_fill(lse == -math.inf, math.inf)
+    return tokens_first(out), their_lse(lse)
 
 
 def _check_combination(k: object, v: object, rotary_cos: object, rotary_sin: object, cache_seqlens: object) -> None:
@@ -119,12 +118,3 @@ def _grown(lengths: int | Tensor, tokens: int) -> int | Tensor:
             raise TypeError(f"cache_seqlens has dtype {lengths.dtype}, but it must be int32 or int64")
         return (lengths + tokens).where(lengths >= 0, lengths)
     return lengths + tokens if lengths >= 0 else lengths
-
-
-def _renamed(error: Exception, names: dict[str, str]) -> Exception:
-    """A message starts with the name of the argument at fault."""
-    message = str(error)
-    for name, callers_name in names.items():
-        if message.startswith((f"{name} ", f"{name}[")):
-            return type(error)(callers_name + message.removeprefix(name))
-    return error

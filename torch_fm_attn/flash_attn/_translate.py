@@ -19,6 +19,17 @@ def tokens_first(out: Tensor) -> Tensor:
     return out.transpose(1, 2).contiguous()
 
 
+def their_lse(lse: Tensor) -> Tensor:
+    """For a query that sees no key, flash-attn's is +inf."""
+    return lse.masked_fill(lse == -math.inf, math.inf)
+
+
+def our_statistics(lse: Tensor) -> tuple[Tensor, Tensor]:
+    """The `row_max` and `row_log_sum` that our backward takes. Only their sum matters to it."""
+    is_empty = lse.isinf()
+    return lse.masked_fill(is_empty, -math.inf), lse.new_zeros(lse.shape).masked_fill(is_empty, -math.inf)
+
+
 def switch(name: str, value: object) -> bool:
     """flash-attn takes None and numbers too."""
     return flag(name, bool(value) if value is None or isinstance(plain(value), (int, float)) else value)
@@ -46,3 +57,12 @@ def scoring_options(
         "softcap": None if number("softcap", softcap) <= 0 else softcap,
         "alibi_slopes": alibi_slopes,
     }
+
+
+def renamed(error: Exception, names: dict[str, str]) -> Exception:
+    """A message starts with the name of the argument at fault."""
+    message = str(error)
+    for name, callers_name in names.items():
+        if message.startswith((f"{name} ", f"{name}[")):
+            return type(error)(callers_name + message.removeprefix(name))
+    return error

@@ -3,6 +3,10 @@
 The number of real tokens decides a shape, so unpadding waits for the GPU.
 """
 
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,6 +22,19 @@ def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, T
 def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
     """Zeros, except that row `indices[i]` is `values[i]`."""
     return values.new_zeros(first_axis_dim, *values.shape[1:]).index_put_((indices,), values)
+
+
+# flash-attn makes those three from autograd functions, and some callers use these.
+IndexFirstAxis = SimpleNamespace(apply=index_first_axis)
+IndexFirstAxisResidual = SimpleNamespace(apply=index_first_axis_residual)
+IndexPutFirstAxis = SimpleNamespace(apply=index_put_first_axis)
+
+
+def __getattr__(name: str) -> Any:
+    """Callers import einops' functions through this module, as flash-attn happens to allow."""
+    if name not in ("rearrange", "repeat"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("einops"), name)
 
 
 def _check_mask(name: str, mask: Tensor, hidden_states: Tensor) -> None:

@@ -1,20 +1,25 @@
 """flash-attn 2's attention functions. docs/flash-attn.md lists the differences."""
 
+from typing import Any
+
 from torch import Tensor
 
 from .._dispatch.arguments import require_rank, require_tensors
-from .._functional.attention import attention, varlen_attention
+from . import _private
+from ._forward import batched_forward, packed_forward
 from ._kvcache import flash_attn_with_kvcache as flash_attn_with_kvcache
-from ._translate import heads_first, plain, scoring_options, switch, tokens_first
+from ._translate import plain, scoring_options, switch
+
+_flash_attn_forward = _wrapped_flash_attn_forward = _private._flash_attn_forward
+_flash_attn_backward = _wrapped_flash_attn_backward = _private._flash_attn_backward
+_flash_attn_varlen_forward = _wrapped_flash_attn_varlen_forward = _private._flash_attn_varlen_forward
+_flash_attn_varlen_backward = _wrapped_flash_attn_varlen_backward = _private._flash_attn_varlen_backward
+_get_block_size_n = _private._get_block_size_n
 
 
-def _check_switches(deterministic: bool, return_attn_probs: bool) -> None:
+def _options(dropout_p: float, deterministic: bool, *scoring: Any) -> dict[str, Any]:
     switch("deterministic", deterministic)  # either is satisfied, as the backward always is
-    if switch("return_attn_probs", return_attn_probs):
-        raise NotImplementedError(
-            "return_attn_probs is True, but the probabilities are never stored: for the lse, pass return_lse=True to "
-            "torch_fm_attn.attention or varlen_attention"
-        )
+    return scoring_options(*scoring) | {"dropout_p": plain(dropout_p)}
 
 
 def _unpacked(name: str, packed: Tensor, *outer: str) -> tuple[Tensor, ...]:
@@ -38,12 +43,13 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:
-    """Attends q [B, T, H, D] to k and v [B, S, Hkv, D], giving [B, T, H, D]. The queries are the last T tokens."""
-    _check_switches(deterministic, return_attn_probs)
-    options = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    rows = heads_first("q", q), heads_first("k", k), heads_first("v", v)
-    return tokens_first(attention(*rows, dropout_p=plain(dropout_p), **options))
+) -> Any:
+    """Attends q [B, T, H, D] to k and v [B, S, Hkv, D], giving [B, T, H, D]. The queries are the last T tokens.
+
+    With `return_attn_probs` it gives that, the lse [B, H, T], and None in place of the probabilities.
+    """
+    options = _options(dropout_p, deterministic, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return batched_forward(q, k, v, options, switch("return_attn_probs", return_attn_probs))
 
 
 def flash_attn_kvpacked_func(
@@ -57,7 +63,7 @@ def flash_attn_kvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:
+) -> Any:
     """`flash_attn_func` for kv [B, S, 2, Hkv, D]."""
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     k, v = _unpacked("kv", kv, "batch", "tokens")
@@ -74,7 +80,7 @@ def flash_attn_qkvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:
+) -> Any:
     """`flash_attn_func` for qkv [B, T, 3, H, D]."""
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     q, k, v = _unpacked("qkv", qkv, "batch", "tokens")
@@ -98,26 +104,14 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
-) -> Tensor:
+) -> Any:
     """Attends sequences packed end to end: q [tokens, H, D], and k and v [tokens, Hkv, D].
 
     With a `block_table`, k and v are [pages, page size, Hkv, D], and `cu_seqlens_k` gives only the lengths.
     """
-    _check_switches(deterministic, return_attn_probs)
-    options = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options["dropout_p"] = plain(dropout_p)
-    bounds = plain((max_seqlen_q, max_seqlen_k))
-    if block_table is None:
-        return varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, *bounds, **options)
-    require_tensors(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    require_rank("cu_seqlens_k", cu_seqlens_k, "sequences + 1")
-    if cu_seqlens_k.shape != cu_seqlens_q.shape:
-        raise ValueError(
-            f"cu_seqlens_k has shape {list(cu_seqlens_k.shape)}, but it must match cu_seqlens_q's, "
-            f"{list(cu_seqlens_q.shape)}"
-        )
-    options |= {"block_table": block_table, "kv_len": cu_seqlens_k[1:] - cu_seqlens_k[:-1]}
-    return varlen_attention(q, heads_first("k", k), heads_first("v", v), cu_seqlens_q, None, *bounds, **options)
+    options = _options(dropout_p, deterministic, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    return packed_forward(q, k, v, lengths, options, switch("return_attn_probs", return_attn_probs), block_table)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -135,7 +129,7 @@ def flash_attn_varlen_kvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:
+) -> Any:
     """`flash_attn_varlen_func` for kv [tokens, 2, Hkv, D]."""
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     k, v = _unpacked("kv", kv, "tokens")
@@ -154,7 +148,7 @@ def flash_attn_varlen_qkvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:
+) -> Any:
     """`flash_attn_varlen_func` for qkv [tokens, 3, H, D]."""
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     q, k, v = _unpacked("qkv", qkv, "tokens")

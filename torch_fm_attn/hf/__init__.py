@@ -5,7 +5,7 @@ from typing import TypeVar
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from .._compat.hf import on_choosing_attention, set_attention
+from .._compat.hf import keep_in_continuous_batching, on_choosing_attention, set_attention
 from ._attend import attend
 from ._cache import Cache
 from ._masks import describe_mask
@@ -31,3 +31,4 @@ AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, describe_mask)
 # transformers itself accepts any registered name for any model.
 on_choosing_attention(NAME, require_supported, require_supported_class, reroute_direct_sdpa)
+keep_in_continuous_batching(NAME)

@@ -1,0 +1,1 @@
+"""`python -m torch_fm_attn run`, which runs a program with `activate()` on."""

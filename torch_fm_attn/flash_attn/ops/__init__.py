@@ -1,0 +1,5 @@
+"""Of flash-attn's ops, the rotary embedding alone."""
+
+from . import triton
+
+__all__ = ["triton"]

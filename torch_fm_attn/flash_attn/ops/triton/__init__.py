@@ -1,0 +1,5 @@
+"""It has flash-attn's name, and runs no Triton."""
+
+from . import rotary
+
+__all__ = ["rotary"]

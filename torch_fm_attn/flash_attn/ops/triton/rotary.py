@@ -1,0 +1,80 @@
+"""RoPE, by the kernel that rotates a cache's keys."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._dispatch.arguments import int_or_tensor, length, needs_gradient, require_rank, require_tensors
+from ..._translate import heads_first, plain, renamed, switch
+
+# What the op's messages call the arguments.
+_CALLERS_NAMES = {"q": "x", "rotary_cos": "cos", "rotary_sin": "sin", "position": "seqlen_offsets"}
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, offsets: int | Tensor, interleaved: bool) -> Tensor:
+    start = int_or_tensor("seqlen_offsets", offsets)
+    try:
+        return torch.ops.fm_attn.rotate.default(heads_first("x", x), cos, sin, *start, interleaved).transpose(1, 2)
+    except (TypeError, ValueError) as error:
+        raise renamed(error, _CALLERS_NAMES) from None
+
+
+class _Rotation(torch.autograd.Function):
+    """Its gradient is the opposite rotation. As in flash-attn, the tables are constants."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, offsets: int | Tensor, interleaved: bool) -> Tensor:
+        ctx.save_for_backward(cos, sin, *[offsets] * isinstance(offsets, Tensor))
+        ctx.offsets, ctx.interleaved = None if isinstance(offsets, Tensor) else offsets, interleaved
+        return _rotate(x, cos, sin, offsets, interleaved).clone()  # callers write to it, which a view would forbid
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin, *saved = ctx.saved_tensors
+        offsets = saved[0] if saved else ctx.offsets
+        return _Rotation.apply(gradient, cos, -sin, offsets, ctx.interleaved), None, None, None, None
+
+
+def _packed_positions(tokens: int, cu_seqlens: Tensor, offsets: int | Tensor) -> Tensor:
+    """Tokens past the last sequence take position 0."""
+    require_tensors(cu_seqlens=cu_seqlens)
+    places = torch.arange(tokens, dtype=cu_seqlens.dtype, device=cu_seqlens.device)
+    sequence = torch.searchsorted(cu_seqlens[1:-1].contiguous(), places, right=True)
+    return (places + (offsets - cu_seqlens[:-1])[sequence]).where(places < cu_seqlens[-1], 0)
+
+
+def apply_rotary(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    seqlen_offsets: int | Tensor = 0,
+    cu_seqlens: Tensor | None = None,
+    max_seqlen: int | None = None,  # it sizes flash-attn's grid, and ours needs no bound
+    interleaved: bool = False,
+    inplace: bool = False,
+    conjugate: bool = False,
+) -> Tensor:
+    """Rotates x [B, T, H, D], or with `cu_seqlens` x [tokens, H, D], by the tables cos and sin [positions, pairs].
+
+    Token t of a sequence has position t + `seqlen_offsets`, which is an int or [B]. `conjugate` rotates the other way.
+    With `inplace`, x gets the values too, but the gradient of the rotation flows only through the result.
+    """
+    require_tensors(x=x, cos=cos, sin=sin)
+    offsets = length("seqlen_offsets", seqlen_offsets if isinstance(seqlen_offsets, Tensor) else plain(seqlen_offsets))
+    rows = x
+    if cu_seqlens is not None:
+        require_rank("x", x, "tokens", "heads", "head size")
+        rows, offsets = x.unsqueeze(1), _packed_positions(x.shape[0], cu_seqlens, offsets)
+    cos, sin = (table.detach().to(x.dtype if table.dtype == x.dtype else torch.float32) for table in (cos, sin))
+    rotate = _Rotation.apply if needs_gradient(x) else _rotate
+    out = rotate(
+        rows, cos, -sin if switch("conjugate", conjugate) else sin, offsets, switch("interleaved", interleaved)
+    )
+    out = out if cu_seqlens is None else out.squeeze(1)
+    if not switch("inplace", inplace):
+        return out.contiguous()  # callers `view` it
+    if not needs_gradient(x):
+        return x.copy_(out)
+    x.data.copy_(out.detach())  # callers pass leaves and the results of `unbind`, which autograd forbids writing to
+    return out
