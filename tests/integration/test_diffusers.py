@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from support import counted, long_if_simulated, on_device
+from support import SIMULATED, counted, long_if_simulated, on_device
 
 pytestmark = pytest.mark.skipif(not find_spec("diffusers"), reason="diffusers is not installed")
 
@@ -45,6 +45,10 @@ def vae(diffusers):
     return model, {"sample": torch.randn(1, 3, 5, 5)}
 
 
+def convolve_on_the_cpu(x, weight, bias, *options):
+    return torch.conv2d(x.cpu(), weight.cpu(), bias.cpu(), *options).to(x.device)
+
+
 def results_of(model, inputs):
     out = model(**inputs).sample
     learned = [weight for name, weight in model.named_parameters() if weight.requires_grad and ".to_k.weight" in name]
@@ -58,6 +62,8 @@ def test_results_and_gradients(device, make, calls, monkeypatch):
     import diffusers
 
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    if SIMULATED:  # the simulated device has no convolution
+        monkeypatch.setattr(torch.nn.functional, "conv2d", convolve_on_the_cpu)
     model, inputs = make(diffusers)
     expected = results_of(copy.deepcopy(model).double(), {name: given.double() for name, given in inputs.items()})
     with counted() as counts:

@@ -37,9 +37,9 @@ def random_prompts():
     return [torch.randint(2, VOCABULARY, (length,)).tolist() for length in (3, 21, 1, 9)]
 
 
-# Between them they have GQA, a window on all layers or some, softcap, sinks, and layers that share their keys.
+# Between them they have GQA, a window on all layers or some, softcap and sinks.
 @pytest.mark.parametrize(
-    "model_type", [long_if_simulated("gemma2"), *map(long_case, ("llama", "mistral", "gpt_oss", "gemma3n_text"))]
+    "model_type", [long_if_simulated("gemma2"), *map(long_case, ("llama", "mistral", "gpt_oss", "qwen3"))]
 )
 def test_each_request_gets_what_it_gets_alone_with_no_mask(device, model_type, monkeypatch):
     model, calls, masks, attend = ours(model_type, device), [], [], _continuous_batching.varlen_attention

@@ -50,6 +50,17 @@ def test_what_we_refuse_goes_to_stock(dtype, score_mod, reason, compiles):
         stock.flex_attention(q, k, v, score_mod)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_records_stocks_op(strict):
+    class Model(torch.nn.Module):
+        def forward(self, q):
+            return stock.flex_attention(q, q, q, softcap)
+
+    with fa.activate():
+        graph = str(torch.export.export(Model(), (torch.zeros(1, 1, 4, 16),), strict=strict).graph)
+    assert "higher_order.flex_attention" in graph and "fm_attn" not in graph
+
+
 def test_a_name_imported_inside_the_block_is_stocks_after_it():
     before, q = stock.flex_attention, torch.zeros(1, 1, 4, 16, requires_grad=True)
     with fa.activate():

@@ -12,6 +12,8 @@ from torch.compiler import is_dynamo_compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
 any_requires_grad = torch._C._any_requires_grad
 below_autograd = torch._C._AutoDispatchBelowAutograd
 is_autocast_on_outside_mps = torch._C._is_any_autocast_enabled
@@ -58,6 +60,11 @@ def is_only_mapped() -> bool:
 
 def is_jit_traced() -> bool:
     return not is_dynamo_compiling() and _get_tracing_state() is not None
+
+
+def is_exporting() -> bool:
+    """The Dynamo of torch 2.11 takes the public function to be True under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else torch.compiler.is_exporting()
 
 
 def is_traced() -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.pytorch import is_exporting
 from .arguments import needs_gradient
 from .autograd import register_gradient
 
@@ -77,6 +78,6 @@ def depending_in_export(result: Any, *inputs: Tensor) -> Any:
     """Of inputs that reach the result through a cache. An exported program may be given ones that need a gradient."""
     if isinstance(result, tuple):
         return tuple(depending_in_export(part, *inputs) for part in result)
-    for given in inputs if torch.compiler.is_exporting() else ():
+    for given in inputs if is_exporting() else ():
         result = _forbid_gradient(result, given)
     return result

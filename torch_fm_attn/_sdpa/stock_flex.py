@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as stock_module
 
+from .._compat.pytorch import is_exporting
 from .._compat.sdpa import replaced
 from .._dispatch.stats import count_call
 from .._flex.attention import flex_attention
@@ -22,7 +23,7 @@ def _why_stock(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     reason = why_unsupported(q, k, v, None)
     if _is_strict:
         return reason and refuse(reason)
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return reason or "flex_attention is being exported"
     return reason or (
         "stock compiles flex_attention on NVIDIA" if q.is_cuda and torch.compiler.is_compiling() else None

@@ -13,7 +13,7 @@ _HARMLESS = (
     # What the mask or the rotated queries and keys already hold.
     r"sliding_window|cache_position|position_embeddings|rope_deltas|\w*(position|token_type|input)_ids",
     # Packed sequences.
-    r"cu_seq_lens_[qk]|max_length_[qk]|seq_idx|\w*(cu_\w*seqlens|max_\w*seqlen)",
+    r"cu_seq_lens_[qk]|max_(length|seqlen)_[qk]|seq_idx|\w*(cu_\w*seqlens|max_\w*seqlen)",
     # What a model returns, and its loss.
     r"return_\w+|output_(?!attentions$)\w+|(num_)?logits_to_keep|\w*labels?|num_items_in_batch|(start|end)_positions",
     # A cache, which the layer has already used.
