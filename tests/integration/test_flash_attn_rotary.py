@@ -100,6 +100,14 @@ def test_the_module_rotates_q_and_k_alone(form, scale_base):
     assert torch.equal(*check("cpu", function, definition, uniform(2, 9, 6, 32), roundings=4 + 11))
 
 
+def test_a_caller_may_ignore_the_result_of_a_write_to_an_ordinary_tensor():
+    def function(x):
+        rotary.apply_rotary_emb(x := x * 1, *TABLES, inplace=True)
+        return x
+
+    check("cpu", function, lambda x: rotated(x, torch.arange(9)), uniform(2, 9, 3, 32))
+
+
 def test_a_module_in_16_bits_keeps_exact_angles():
     x = uniform(1, 40, 3, 1, 24)
     out = rotary.RotaryEmbedding(24, 100).bfloat16()(x.clone())

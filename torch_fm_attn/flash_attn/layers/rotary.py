@@ -67,8 +67,8 @@ def apply_rotary_emb_qkv_(
     if num_heads_q is None or qkv.dim() == 5:
         parts = _parts_of("qkv", qkv)
     else:
-        kv_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
-        if odd or kv_heads < 1:
+        kv_heads = (qkv.shape[2] - num_heads_q) // 2
+        if kv_heads < 1 or qkv.shape[2] != num_heads_q + 2 * kv_heads:
             raise ValueError(f"qkv has {qkv.shape[2]} heads, but it must have num_heads_q, {num_heads_q}, and 2 Hkv")
         parts = qkv[:, :, :num_heads_q], qkv[:, :, num_heads_q:-kv_heads], qkv[:, :, -kv_heads:]
     tables = [(cos, sin), (cos if cos_k is None else cos_k, sin if sin_k is None else sin_k)]

@@ -1,5 +1,6 @@
 """RoPE, by the kernel that rotates a cache's keys."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -44,6 +45,17 @@ def _packed_positions(tokens: int, cu_seqlens: Tensor, offsets: int | Tensor) ->
     return (places + (offsets - cu_seqlens[:-1])[sequence]).where(places < cu_seqlens[-1], 0)
 
 
+def _write_back(x: Tensor, rotated: Tensor) -> Tensor:
+    """Callers also pass leaves and the results of `unbind`. Autograd forbids writing to those, so it is not told."""
+    if not needs_gradient(x):
+        return x.copy_(rotated)
+    if not torch.compiler.is_compiling():
+        with contextlib.suppress(RuntimeError):
+            return x.copy_(rotated)
+    x.data.copy_(rotated.detach())
+    return rotated
+
+
 def apply_rotary(
     x: Tensor,
     cos: Tensor,
@@ -58,7 +70,7 @@ def apply_rotary(
     """Rotates x [B, T, H, D], or with `cu_seqlens` x [tokens, H, D], by the tables cos and sin [positions, pairs].
 
     Token t of a sequence has position t + `seqlen_offsets`, which is an int or [B]. `conjugate` rotates the other way.
-    With `inplace`, x gets the values too, but the gradient of the rotation flows only through the result.
+    With `inplace`, x gets the values too, but only the result is sure to carry the rotation's gradient.
     """
     require_tensors(x=x, cos=cos, sin=sin)
     offsets = length("seqlen_offsets", seqlen_offsets if isinstance(seqlen_offsets, Tensor) else plain(seqlen_offsets))
@@ -72,9 +84,4 @@ def apply_rotary(
         rows, cos, -sin if switch("conjugate", conjugate) else sin, offsets, switch("interleaved", interleaved)
     )
     out = out if cu_seqlens is None else out.squeeze(1)
-    if not switch("inplace", inplace):
-        return out.contiguous()  # callers `view` it
-    if not needs_gradient(x):
-        return x.copy_(out)
-    x.data.copy_(out.detach())  # callers pass leaves and the results of `unbind`, which autograd forbids writing to
-    return out
+    return _write_back(x, out) if switch("inplace", inplace) else out.contiguous()  # callers `view` it
