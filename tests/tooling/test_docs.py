@@ -1,24 +1,57 @@
-"""The manual's code samples run, and its links lead somewhere."""
+"""The manual's samples and commands run, and its links lead somewhere."""
 
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+RUN = "python -m torch_fm_attn run "
+
+# The other commands that the manual shows, and the file that runs each.
+RUN_ELSEWHERE = {
+    r"make (demo|test)|(\w+=\w+ )*(tests/simulate|python) (-m pytest|tests/)": "Makefile",
+    r"pip install (\"\.|diffusers|peft)": "tests/tooling/test_install.py",
+    r"python -m torch_fm_attn check": "tests/tooling/test_check.py",
+    r"python -m torch_fm_attn tune": "tests/tooling/test_tune.py",
+    r"(python|torchrun .*) examples/sharded_cache.py": "tests/integration/test_distributed.py",
+    RUN + "main.py --use-pytorch-cross-attention": "tests/tooling/test_run.py",  # with a script in ComfyUI's place
+}
 
 
-def samples_in(page):
-    return re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+def blocks_in(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if samples_in(page)], ids=lambda page: page.name)
-def test_the_samples_run(page):
-    """A page's samples build on each other."""
-    names = {"__name__": "__main__"}
-    for sample in samples_in(page):
-        exec(compile(sample, page.name, "exec"), names)
-    assert "fa" in names or "hf" in names
+def run_command(command, scripts):
+    """Gives its stderr."""
+    if not (command.startswith(RUN) and command.split()[-1] in scripts):
+        assert any(re.match(known, command) and (ROOT / by).exists() for known, by in RUN_ELSEWHERE.items()), command
+        return ""
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    ran = subprocess.run([sys.executable, *command.split()[1:]], env=environment, capture_output=True, text=True)
+    assert ran.returncode == 0 and "False" not in ran.stdout, ran.stdout + ran.stderr
+    return ran.stderr
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks_in(page)], ids=lambda page: page.name)
+def test_the_samples_run_and_print_the_summaries_shown(page, tmp_path, monkeypatch):
+    """A page's samples build on each other. One that starts with a file's name is for a later command."""
+    monkeypatch.chdir(tmp_path)
+    names, scripts, printed = {"__name__": "__main__"}, [], ""
+    for language, text in blocks_in(page):
+        if script := re.match(r"# (\w+\.py)\n", text):
+            scripts.append(script[1])
+            (tmp_path / script[1]).write_text(text)
+        elif language == "python":
+            exec(compile(text, page.name, "exec"), names)
+        elif language == "sh":
+            printed = "".join(run_command(command, scripts) for command in text.splitlines())
+        elif text.startswith("torch_fm_attn: served"):
+            assert printed.endswith(text)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -54,9 +54,13 @@ def needs_gradient(*arguments: object) -> bool:
     return any_requires_grad(*arguments)
 
 
+def is_captured(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def is_recorded(device: torch.device) -> bool:
     """Whether a call may be run again later, by a compiler or a CUDA graph, without its Python."""
-    return is_traced() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+    return is_traced() or is_captured(device)
 
 
 def outside_inference_mode() -> contextlib.AbstractContextManager[Any]:

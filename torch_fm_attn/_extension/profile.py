@@ -1,4 +1,4 @@
-"""Tuned profiles: their file format, and putting them to use. docs/tuning.md describes both."""
+"""Tuned profiles: their file format, and putting them to use. docs/guides/tuning.md describes both."""
 
 import dataclasses
 import errno

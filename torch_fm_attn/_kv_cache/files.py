@@ -1,4 +1,4 @@
-"""Saves caches as safetensors files, and loads them. docs/serving.md describes the format."""
+"""Saves caches as safetensors files, and loads them. docs/guides/serving.md describes the format."""
 
 import json
 import os

@@ -12,6 +12,7 @@ from transformers.masking_utils import (
 )
 
 from .._compat.hf import is_bidirectional_sliding, is_sliding, may_be_sliding, packing_in
+from .._dispatch.arguments import is_captured
 from ._opaque import Opaque
 from ._packing import Packing
 from ._stand_in import NEEDS_A_STOCK_CACHE, Mask
@@ -64,13 +65,18 @@ def _slot_mask(padding: Tensor, tokens: int | Tensor, slots: int, window: int) -
     return (is_real & (age < window))[:, None, None]
 
 
+def _is_in_graph(device: torch.device | str) -> bool:
+    """There nothing can be read back."""
+    return torch.compiler.is_compiling() or is_captured(torch.device(device))
+
+
 def _first_real(padding: Tensor) -> Tensor:
     return padding.to(torch.uint8).argmax(dim=1)
 
 
 def _is_known_to_pad_on_the_left(padding: Tensor, tokens: int | Tensor, queries: int) -> bool:
     """Reading a GPU's answer would stall every decode step, so there the padding may have holes."""
-    if torch.compiler.is_compiling() or not (padding.is_cpu or queries > 1):
+    if _is_in_graph(padding.device) or not (padding.is_cpu or queries > 1):
         return False
     real = padding & (torch.arange(padding.shape[1], device=padding.device) < tokens)
     return bool((_first_real(real) + real.sum(dim=1) == tokens).all())
@@ -139,7 +145,7 @@ def describe_mask(
         return None if config.model_type == "informer" and not pattern else Mask(*kind, pattern)
 
     # In a graph, the number of packed sequences would depend on the data.
-    if attention_mask is None and not torch.compiler.is_compiling() and (packed := packing_in(mask_function)):
+    if attention_mask is None and not _is_in_graph(device) and (packed := packing_in(mask_function)):
         labels, within = packed
         if (pattern := _pattern(within, False, others)) is not None and q_length == kv_length:
             return Mask(*kind, pattern, Packing.of_labels(labels))

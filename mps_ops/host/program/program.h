@@ -1,5 +1,5 @@
 // FlexAttention's score and mask functions, as one list of typed instructions. Python traces the functions into a text,
-// which docs/architecture.md describes. Only what that parses to goes any further.
+// which docs/internals/architecture.md describes. Only what that parses to goes any further.
 #pragma once
 
 #include <c10/core/ScalarType.h>
