@@ -16,12 +16,14 @@ from torch_fm_attn._tuner.workload import Attend, Inputs, Workload, is_close, wi
 
 from . import patterns
 from .groups import HALF, SINGLE, USUAL
-from .peers import FLEX
 from .race import OURS, checked_calls
 from .results import Figure, Row
 
 ScoreMod = Callable[..., Tensor]
 
+FLEX = "Flex"
+
+_SOFTCAP = 50
 _CHECKED_TOKENS = 4
 _EAGER_KEYS = 64
 
@@ -98,7 +100,7 @@ def masks(device: str) -> Iterator[Row]:
 
 
 def _softcap(table: Tensor) -> ScoreMod:
-    return lambda score, b, h, query, key: 50 * torch.tanh(score / 50)
+    return lambda score, b, h, query, key: _SOFTCAP * torch.tanh(score / _SOFTCAP)
 
 
 def _alibi(table: Tensor) -> ScoreMod:
@@ -132,8 +134,12 @@ def score_functions(device: str) -> Iterator[Row]:
             attend = partial(_learning, attend) if name == "learned" else partial(attend, score_mod=make(table))
             given = [(*inputs, table) for inputs in input_sets] if name == "learned" else input_sets
             calls[side] = checked_calls(side, with_backward(attend) if trains else attend, given, expected)
+        if name == "softcap" and not trains:
+            by_option = partial(fa.attention, causal=True, softcap=_SOFTCAP)
+            calls["attention's option"] = checked_calls("attention", by_option, input_sets, expected)
+        targets = {side: None if device == "mps" else 1.0 for side in calls if side != FLEX}
         label = "relative bias, with its own gradient" if name == "learned" else name + ", with the backward" * trains
-        yield _row(f"{workload} {label}", calls, {OURS: None if device == "mps" else 1.0}, device)
+        yield _row(f"{workload} {label}", calls, targets, device)
 
 
 def eager_flex_call(device: str) -> Iterator[Row]:

@@ -7,7 +7,7 @@ import torch
 from torch_fm_attn._tuner.workload import Workload
 
 from . import families, patterns
-from .peers import DETERMINISTIC, FLEX
+from .peers import DETERMINISTIC
 from .storage import Paged, Ring, Rows
 
 SHAPES = ((16, 2, 256), (32, 8, 128), (64, 8, 64))
@@ -92,7 +92,6 @@ def groups(device: str) -> list[Group]:
         Group("Window of 1024", patterned(patterns.window(1024, as_mask=True), 16384), minimum=8.0),
         Group("8 documents", patterned(patterns.documents(1024), 8192), minimum=6.0),
         Group("Left padding of 0 to 3072", patterned(patterns.left_padding(1024), 4096, batch=4), minimum=2.5),
-        Group("Softcap", patterned(patterns.softcap(50.0), 4096), FLEX, minimum=1.0),
         *(
             Group("Forward and backward", trainings(dtype, 4096), DETERMINISTIC, minimum=1.0)
             for dtype in (HALF, BFLOAT)

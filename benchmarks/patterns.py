@@ -55,7 +55,3 @@ def documents(size: int) -> Pattern:
 def left_padding(step: int) -> Pattern:
     """Batch row b has b x `step` tokens of padding."""
     return Pattern("as a mask", lambda batch, _, key: key >= batch * step)
-
-
-def softcap(cap: float) -> Pattern:
-    return Pattern(f"cap {cap:g}", options={"softcap": cap})

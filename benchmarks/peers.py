@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from torch_fm_attn._tuner.workload import Attend, Inputs, Results, Workload, plain_sdpa, with_backward
 
 from .families import ModelShape
-from .patterns import Pattern, Patterned
+from .patterns import Patterned
 
 DEFAULT = "SDPA"  # with grouped heads, and the back end that PyTorch picks
-FLEX = "Flex"
 DETERMINISTIC = "deterministic flash"
 
 # The allocators of mps and of the CPU raise a plain RuntimeError.
@@ -35,21 +33,6 @@ _CUDA_BACK_ENDS = {
 def _on_back_end(back_end: SDPBackend, attend: Attend, *inputs: Tensor) -> Results:
     with sdpa_kernel(back_end):
         return attend(*inputs)
-
-
-def _flex(workload: Workload, pattern: Pattern, device: str) -> Attend:
-    """Its block mask is made beforehand, and is not timed."""
-    cap = pattern.options.get("softcap", 0.0)
-
-    def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return pattern.is_visible(batch, query, key)
-
-    def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return cap * torch.tanh(score / cap)
-
-    blocks = create_block_mask(is_visible, workload.batch, None, workload.tokens, workload.keys, device)
-    compiled = torch.compile(flex_attention, dynamic=False)
-    return partial(compiled, score_mod=capped if cap else None, block_mask=blocks, enable_gqa=True)
 
 
 def _deterministic(attend: Attend, *inputs: Tensor) -> Results:
@@ -73,16 +56,9 @@ def _supports(attend: Attend, inputs: Inputs) -> bool:
     return True
 
 
-def peers(
-    workload: Workload, device: str, grouped: list[Inputs], wants_flex: bool
-) -> Iterator[tuple[str, Attend, list[Inputs]]]:
+def peers(workload: Workload, device: str, grouped: list[Inputs]) -> Iterator[tuple[str, Attend, list[Inputs]]]:
     """Each back end that takes the workload, with grouped heads and with heads repeated beforehand."""
     pattern = workload.pattern if isinstance(workload, Patterned) else None
-    if pattern and device == "cuda" and wants_flex:
-        yield FLEX, _flex(workload, pattern, device), grouped
-    if pattern and "softcap" in pattern.options:
-        return
-
     tokens, keys = workload.tokens, workload.keys
     masks = [pattern.dense_mask(workload.batch, tokens, device) if pattern else None]
     causal = not isinstance(workload, ModelShape) or workload.causal

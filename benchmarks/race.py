@@ -13,7 +13,7 @@ from torch_fm_attn._tuner.workload import Attend, Inputs, Workload, has_rows
 
 from .groups import BANDWIDTH, DENSE, FASTEST, Group
 from .limits import bandwidth, matrix_rate
-from .peers import DEFAULT, DETERMINISTIC, FLEX, peers
+from .peers import DEFAULT, DETERMINISTIC, peers
 from .results import Figure, Row
 
 OURS = "ours"
@@ -27,13 +27,13 @@ def checked_calls(name: str, attend: Attend, input_sets: list[Inputs], expected:
     return [partial(attend, *inputs) for inputs in input_sets]
 
 
-def measure(workload: Workload, device: str, wants_flex: bool = False) -> dict[str, float]:
+def measure(workload: Workload, device: str) -> dict[str, float]:
     """Microseconds for each side at its best."""
     dense = workload.input_sets(device)
     expected = workload.expected_rows(dense[0])
     sides = [(OURS, workload.ours(device), [workload.stored(inputs) for inputs in dense])]
     if workload.storage == "dense":
-        sides += peers(workload, device, dense, wants_flex)
+        sides += peers(workload, device, dense)
     else:
         sides += [(DENSE, partial(fa.attention, causal=True), dense)]
     calls = {f"{name}#{nth}": checked_calls(name, *side, expected) for nth, (name, *side) in enumerate(sides)}  # type: ignore[arg-type, call-arg]
@@ -49,9 +49,7 @@ def measure(workload: Workload, device: str, wants_flex: bool = False) -> dict[s
 
 
 def fastest_sdpa(times: dict[str, float]) -> float:
-    return min(
-        (time for name, time in times.items() if name not in (OURS, ACTIVATED, FLEX, DETERMINISTIC)), default=math.nan
-    )
+    return min((time for name, time in times.items() if name not in (OURS, ACTIVATED, DETERMINISTIC)), default=math.nan)
 
 
 def _share_of_limit(workload: Workload, device: str, time: float) -> list[Figure]:
@@ -70,7 +68,7 @@ def race(group: Group, device: str, quick: bool) -> Iterator[Row]:
     """A quick race takes only the usual head size, so its mean has no target."""
     ratios = []
     for workload in (workload for workload in group.workloads if not quick or workload.heads[2] == 128):
-        times = measure(workload, device, wants_flex=group.peer == FLEX)
+        times = measure(workload, device)
         peer_times = {**times, FASTEST: fastest_sdpa(times), BANDWIDTH: workload.kv_bytes / bandwidth(device)}
         ratios.append(peer_times[group.peer] / times[OURS])
         figures = [Figure("ratio", ratios[-1], group.minimum), *_share_of_limit(workload, device, times[OURS])]
