@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import flex_attention
 import torch_fm_attn as fa
 from torch_fm_attn import reference
 from torch_fm_attn._tuner.timing import Call, microseconds
-from torch_fm_attn._tuner.workload import Attend, Inputs, Workload, is_close, with_backward
+from torch_fm_attn._tuner.workload import CHECKED_TOKENS, Attend, Inputs, Workload, is_close, with_backward
 
 from . import patterns
 from .groups import HALF, SINGLE, USUAL
@@ -24,7 +24,6 @@ ScoreMod = Callable[..., Tensor]
 FLEX = "Flex"
 
 _SOFTCAP = 50
-_CHECKED_TOKENS = 4
 _EAGER_KEYS = 64
 
 
@@ -42,7 +41,7 @@ def _workload(device: str, tokens: int, batch: int = 1) -> Workload:
 def _expected_rows(inputs: Inputs, is_visible: patterns.Rule, score_mod: ScoreMod | None, trains: bool) -> Tensor:
     """As `Workload.expected_rows`. `score_mod` is for the CPU, and does not depend on the batch row."""
     batch, _, tokens, _ = inputs[0].shape
-    first = tokens - _CHECKED_TOKENS
+    first = tokens - CHECKED_TOKENS
     mask = is_visible(torch.tensor(batch - 1), torch.arange(first, tokens)[:, None], torch.arange(tokens))
 
     def attend(*rows: Tensor) -> Tensor:

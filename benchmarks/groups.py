@@ -52,12 +52,11 @@ def patterned(pattern: patterns.Pattern, tokens: int, batch: int = 1, dtype: tor
 
 def groups(device: str) -> list[Group]:
     several_tokens = [Workload(USUAL, HALF, 32768, tokens) for tokens in (4, 16)]
-    paged_and_ring: list[Workload] = [kind(USUAL, HALF, 32768) for kind in (Paged, Ring)]
+    paged_and_ring = Group(
+        "Paged and ring decode", [kind(USUAL, HALF, 32768) for kind in (Paged, Ring)], DENSE, minimum=0.9
+    )
     int8, int4 = ([Workload(USUAL, HALF, 8192, batch=16, storage=storage)] for storage in ("int8", "int4"))
-    caches = [
-        Group("Paged and ring decode", paged_and_ring, DENSE, minimum=0.9),
-        Group("Quantized decode", int8 + int4, DENSE),
-    ]
+    caches = [paged_and_ring, Group("Quantized decode", int8 + int4, DENSE)]
     if device == "cpu":
         return [
             *(Group("Decode", decodes(dtype, 4096, 32768), mean=3.0, minimum=1.0) for dtype in (SINGLE, BFLOAT)),
@@ -96,7 +95,7 @@ def groups(device: str) -> list[Group]:
             Group("Forward and backward", trainings(dtype, 4096), DETERMINISTIC, minimum=1.0)
             for dtype in (HALF, BFLOAT)
         ),
-        Group("Paged and ring decode", paged_and_ring, DENSE, minimum=0.9),
+        paged_and_ring,
         Group(
             "Decode from rows of equal length", [Rows(USUAL, HALF, 8192, batch=16, shortest=8192)], DENSE, minimum=0.97
         ),

@@ -13,6 +13,7 @@ from torch_fm_attn import hf
 from torch_fm_attn._tuner.timing import best_device, device_name, refuse_to_time_the_simulator, seconds
 
 from .limits import peak_bytes
+from .race import OURS
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HALF_OF_LLAMA_8B = {
@@ -26,7 +27,6 @@ HALF_OF_LLAMA_8B = {
 CONTEXTS = {"cpu": [(1, 128), (1, 4096)], "mps": [(1, 128), (1, 4096)], "cuda": [(1, 128), (4, 32768)]}  # (B, tokens)
 SHORT = 1024  # a shorter prompt is timed several times
 STATIC = "stock, static"
-OURS = "ours"
 WITHOUT_CUDNN = "stock, no cuDNN"  # cuDNN plans anew for each length, which can take longer than a whole decode step
 STEPS = 120
 ROUNDS = 24

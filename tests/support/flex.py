@@ -15,11 +15,11 @@ from torch_fm_attn import reference
 from torch_fm_attn._selftest.accuracy import expected_gradients
 
 
-def exact_inputs(heads, tokens, keys, *, batch=2, dtype=torch.float32):
+def exact_inputs(heads, tokens, keys, *, dtype=torch.float32):
     """With a head size of 16 or 64, every device gets the same scores, so a function may jump at one of them."""
     query_heads, kv_heads, dim = heads
     shapes = ((query_heads, tokens), (kv_heads, keys), (kv_heads, keys))
-    return [(torch.randint(-8, 9, (batch, *shape, dim)) / 4).to(dtype) for shape in shapes]
+    return [(torch.randint(-8, 9, (2, *shape, dim)) / 4).to(dtype) for shape in shapes]
 
 
 def visible_by(mask_mod, q, k):

@@ -73,7 +73,7 @@ def every_option(batch, heads, tokens, keys):
 
 
 def the_rules_register_themselves(mesh):
-    assert "torch_fm_attn.distributed" not in sys.modules
+    assert "torch_fm_attn._dispatch.sharding" not in sys.modules
     check(mesh, make_inputs((4, 2, 8), 3, 7), HEADS)
 
 
@@ -255,7 +255,7 @@ def two_mesh_axes(_):
 
 def compiled(mesh):
     """Runs first in its ranks, so the rules must register while the call is being traced."""
-    assert "torch_fm_attn.distributed" not in sys.modules
+    assert "torch_fm_attn._dispatch.sharding" not in sys.modules
 
     def layer(*rows, **options):
         return fa.attention(*(by_token.transpose(1, 2) for by_token in rows), **options).transpose(1, 2).flatten(2)

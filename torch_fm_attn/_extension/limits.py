@@ -3,6 +3,7 @@
 import torch
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in DTYPES}
 
 _limits: dict[str, int] = torch.ops.fm_attn_internal.limits()
 MAX_HEAD_SIZE = _limits["head_size"]

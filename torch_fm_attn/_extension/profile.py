@@ -18,11 +18,10 @@ from typing import Any
 import torch
 
 from .build import cache_directory
-from .limits import DTYPES
+from .limits import DTYPE_NAMES
 
 FORMAT_VERSION = 2
 DEVICES = ("mps", "cuda", "cpu")
-DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in DTYPES}
 
 _internal = torch.ops.fm_attn_internal
 

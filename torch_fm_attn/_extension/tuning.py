@@ -12,7 +12,7 @@ _stack: list[tuple[str, dict[str, float]]] = [("", {})]
 def tuned(profile: str | None = None, **settings: float | None) -> Iterator[None]:
     """Plans with `profile` ("apple", "m5", "nvidia" or "hopper") and `settings`, on top of any enclosing block's.
 
-    The settings are `cores`, `splits`, `decode_rows`, `products_per_core` and the fields of `TilingRule` in
+    The settings are `cores`, `splits`, `decode_rows`, `products_per_core` and the names in `for_each_field` of
     mps_ops/host/plan/profile.h. Apple's profile also runs on an NVIDIA GPU. With a profile and `cores`, `explain`
     takes meta tensors.
     """

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._compat.pytorch import zero_all
-from .._extension.limits import DTYPES, MAX_RING_POSITION
+from .._extension.limits import DTYPE_NAMES, MAX_RING_POSITION
 from . import rows
 from .state import CacheState
 
@@ -20,7 +20,7 @@ FORMAT, FORMAT_VERSION = "torch_fm_attn.cache", 1
 Cache = TypeVar("Cache", bound=CacheState)
 FilePath = str | os.PathLike[str]
 
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 class SavedLayer(NamedTuple):
@@ -55,9 +55,9 @@ def saved_layer(cache: CacheState) -> SavedLayer:
         return torch.cat(live).contiguous() if live else part.new_empty(0, part.shape[1], part.shape[3], device="cpu")
 
     settings = cache._kind() | {"capacity": cache.capacity, "lengths": lengths, "held": held}
-    if settings["dtype"] not in DTYPES:
+    if settings["dtype"] not in DTYPE_NAMES:
         raise ValueError(f"the cache has dtype {settings['dtype']}, but a saved one is float32, float16 or bfloat16")
-    settings["dtype"] = str(settings["dtype"]).removeprefix("torch.")
+    settings["dtype"] = DTYPE_NAMES[settings["dtype"]]
     return SavedLayer(settings, {name: end_to_end(part) for name, part in _live_parts(cache).items()})
 
 

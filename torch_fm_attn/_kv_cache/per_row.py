@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch.arguments import integer
+from .._dispatch.arguments import integer, is_captured
 
 Integers = list[int] | Tensor  # a list wherever the host can see the values, and has checked them
 
@@ -62,7 +62,7 @@ def on_device(values: Integers, device: torch.device) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=device)
     if len(set(values)) == 1:
         return torch.full((len(values),), values[0], dtype=torch.int64, device=device)
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_captured(device):
         raise ValueError(f"a CUDA graph cannot hold the list {values}: pass a tensor on the device")
     return uploaded(torch.tensor(values, dtype=torch.int64, device="cpu"), device)
 

@@ -9,11 +9,11 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from .._compat.pytorch import is_in_forward_mode, is_only_mapped, is_transformed
+from .._compat.pytorch import is_exporting, is_in_forward_mode, is_only_mapped, is_transformed
 from .._compat.sdpa import prefers_math
 from .._dispatch.arguments import needs_gradient
-from .._extension.limits import DTYPES, MAX_GRADIENT_HEAD_SIZE, MAX_HEAD_SIZE, MAX_TOKENS
-from .._extension.profile import DTYPE_NAMES, StockWin, in_use
+from .._extension.limits import DTYPE_NAMES, DTYPES, MAX_GRADIENT_HEAD_SIZE, MAX_HEAD_SIZE, MAX_TOKENS
+from .._extension.profile import StockWin, in_use
 
 # The prompt lengths at which `tune` races stock, longest first.
 RACED_TOKENS = {"cuda": (4096, 1024, 512, 128), "mps": (2048, 512, 128), "cpu": (512, 128)}
@@ -78,7 +78,7 @@ def why_slower(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool = False
 ) -> str | None:
     """Measurements decide where there are any. Otherwise stock gets what it runs on an M5's matrix units."""
-    if dropout_p != 0 or torch.compiler.is_exporting() or min(q.dim(), k.dim(), v.dim()) < 2:
+    if dropout_p != 0 or is_exporting() or min(q.dim(), k.dim(), v.dim()) < 2:
         return None
     if is_causal and mask is not None:  # a Mac's stock refuses the pair
         return None

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._dispatch.options import draw_seed
 from .._extension.first_use import unchecked
-from .._extension.limits import DTYPES
+from .._extension.limits import DTYPE_NAMES, DTYPES
 from .._extension.tuning import tuned
 from .._functional.attention import attention
 from .._functional.explain import explain
@@ -67,7 +67,7 @@ class Report:
         lines += [f'16-bit tiles use the "{self.lowering}" lowering'] if self.lowering else []
         lines += [f"No Metal 4 tensor products: {self.why_no_tensors}"] if self.why_no_tensors else []
         lines += ["", "Largest error against float64, and its share of the bound"]
-        lines.append(" " * 16 + "".join(f"{_name_of(dtype):>17}" for dtype in DTYPES))
+        lines.append(" " * 16 + "".join(f"{DTYPE_NAMES[dtype]:>17}" for dtype in DTYPES))
         for case, outcomes in itertools.groupby(self.outcomes, lambda outcome: outcome.case):
             lines.append(f"{case:16}" + "".join(f"{_cell(outcome):>17}" for outcome in outcomes))
         for outcome in self.outcomes:
@@ -78,10 +78,6 @@ class Report:
             lines += ["", f"float16, heads {'/'.join(map(str, _TIMED_HEADS))}"]
             lines += [f"{t.call:28} {t.ours_us:9.1f} us, stock SDPA {t.stock_us:9.1f} us" for t in self.timings]
         return "\n".join([*lines, "", "PASSED" if self.passed else "FAILED"])
-
-
-def _name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _cell(outcome: Outcome) -> str:
@@ -112,7 +108,7 @@ def _outcome(case: Case, dtype: torch.dtype, device: str) -> Outcome:
     inputs = _inputs(2, case.heads, case.tokens, case.keys, dtype)
     arguments: dict[str, Any] = dict(zip("qkv", inputs, strict=True), causal=True, **case.options)
     grad_out = torch.randn(inputs[0].shape, generator=torch.Generator().manual_seed(1)).to(dtype)
-    outcome = partial(Outcome, case.name, _name_of(dtype))
+    outcome = partial(Outcome, case.name, DTYPE_NAMES[dtype])
     try:
         results = _results(case, arguments, grad_out, device)
     except RuntimeError as raised:  # such as a variant that does not compile; the others may still work
@@ -161,7 +157,7 @@ def check(device: str) -> Report:
     steps = len(calls) + 1
     outcomes = []
     for done, (case, dtype) in enumerate(calls):
-        show_progress(done, steps, f"{case.name}, {_name_of(dtype)}")
+        show_progress(done, steps, f"{case.name}, {DTYPE_NAMES[dtype]}")
         outcomes.append(_outcome(case, dtype, device))
     passed = not any(outcome.failure for outcome in outcomes)
     show_progress(len(calls), steps, "timing")

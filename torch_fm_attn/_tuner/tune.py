@@ -8,7 +8,8 @@ from functools import partial
 import torch
 
 from .._extension.first_use import unchecked
-from .._extension.profile import DTYPE_NAMES, Profile, Rule, StockWin, built_in, use
+from .._extension.limits import DTYPE_NAMES
+from .._extension.profile import Profile, Rule, StockWin, built_in, use
 from .._extension.tuning import tuned
 from .._functional.explain import Plan
 from .._sdpa.fallback import RACED_TOKENS

@@ -12,6 +12,7 @@ from torch import Tensor
 from .. import reference
 from .._dispatch import call
 from .._dispatch.kv_view import KVView
+from .._extension.limits import DTYPE_NAMES
 from .._functional.attention import attention
 from .._functional.explain import Plan, plan_of
 from .._kv_cache.rows import empty
@@ -20,7 +21,7 @@ Inputs = tuple[Tensor, ...]  # q, k and v, and whatever else their storage takes
 Results = Tensor | tuple[Tensor, ...]  # the output, or the three gradients
 Attend = Callable[..., Results]
 
-_CHECKED_TOKENS = 4
+CHECKED_TOKENS = 4
 _MAX_INPUT_SETS = 512
 _BITS = {"int8": 9, "int4": 6}  # for each element, with its part of the exponents
 
@@ -60,7 +61,7 @@ class Workload:
     storage: str = "dense"  # or "int8" or "int4"; the benchmarks add others
 
     def __str__(self) -> str:
-        dtype, shape = str(self.dtype).removeprefix("torch."), "/".join(map(str, self.heads))
+        dtype, shape = DTYPE_NAMES[self.dtype], "/".join(map(str, self.heads))
         storage = "" if self.storage == "dense" else f" {self.storage}"
         return f"{dtype:8} {shape:8} B={self.batch:<2} T={self.tokens:<4} S={self.keys:<5}{storage}"
 
@@ -118,12 +119,12 @@ class Workload:
         q, k, v = (tensor[-1:] for tensor in inputs)
         options = self.options(q.device.type)
         if "mask" in options:
-            options["mask"] = options["mask"][..., -_CHECKED_TOKENS:, :].expand(self.batch, 1, -1, -1)[-1:]
+            options["mask"] = options["mask"][..., -CHECKED_TOKENS:, :].expand(self.batch, 1, -1, -1)[-1:]
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return reference.attention(q, k, v, **options)[0]
 
-        rows = (tensor.cpu().double() for tensor in (q[:, :, -_CHECKED_TOKENS:], k, v))
+        rows = (tensor.cpu().double() for tensor in (q[:, :, -CHECKED_TOKENS:], k, v))
         return as_tuple((with_backward(attend) if self.trains else attend)(*rows))[0]
 
 
@@ -137,4 +138,4 @@ def is_close(result: Tensor, expected: Tensor) -> bool:
 
 
 def has_rows(results: Results, expected_rows: Tensor) -> bool:
-    return is_close(as_tuple(results)[0][-1:, :, -_CHECKED_TOKENS:].cpu(), expected_rows)
+    return is_close(as_tuple(results)[0][-1:, :, -CHECKED_TOKENS:].cpu(), expected_rows)
