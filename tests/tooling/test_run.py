@@ -56,7 +56,7 @@ def test_the_program_sees_what_it_sees_under_python(python, tmp_path, options, p
     plain = python(*[option.removesuffix("m") for option in options if option != "-m"], *program, **given)
     ours = python(*options, "torch_fm_attn", "run", *program, **given)
     assert (ours.returncode, json.loads(ours.stdout)) == (7, json.loads(plain.stdout))
-    assert ours.stderr == "torch_fm_attn: no attention call reached it, as this process never imported torch.\n"
+    assert ours.stderr == "torch_fm_attn: no attention call reached it, as torch was never imported.\n"
 
 
 EVERY_WAY_IN = f"""
@@ -103,6 +103,8 @@ def test_every_way_in_is_served_and_counted_from_a_checkout(python, tmp_path):
         (["-m"], "name a script to run"),
         (["absent.py"], "there is no script 'absent.py'\n"),
         (["python", "main.py"], 'Leave out "python"'),
+        (["--provide", "flash_attn", "xformers", "main.py"], "with a comma"),
+        (["sh"], "give its path, /"),
         (["-m", "absent.main"], "there is no module named 'absent.main'"),
         (["--provide", "flash_attn,triton", "main.py"], "'triton' is unknown: the names are flash_attn and xformers"),
         (["--loud", "main.py"], "unrecognized arguments: --loud"),
@@ -122,6 +124,20 @@ def test_a_real_package_is_never_hidden_and_silence_is_explained(python):
     ran = python(*RUN, "--provide", "flash_attn", "app/main.py", files=files)
     assert ran.returncode == 0, ran.stderr
     assert "The usual causes" in ran.stderr and "--provide flash_attn had no effect" in ran.stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("options", "script", "hint"),
+    [
+        ([], "import xformers.ops", "put --provide xformers before the script."),
+        (["--provide", "flash_attn"], "import flash_attn.losses", "has only its attention, and lacks that name."),
+        (["--provide", "xformers"], "from xformers.ops import SwiGLU", "has only its attention, and lacks that name."),
+    ],
+)
+def test_a_failed_import_gets_a_hint(python, options, script, hint):
+    *_, outcome, last = python(*RUN, *options, "main.py", files={"main.py": script}).stderr.splitlines()
+    assert outcome.endswith("before the program failed.") and last.endswith(hint)
 
 
 @pytest.mark.long
@@ -160,6 +176,7 @@ def test_children_inherit_it_on_the_same_interpreter_alone(python, tmp_path):
     venv.create(tmp_path / "other", symlinks=True)
     ran = python(*RUN, "main.py", files={"main.py": CHILDREN, "other/torch.py": ""})
     assert ran.returncode == 0, ran.stderr
+    assert "no attention call" not in ran.stderr
     assert len(re.findall(r"\[process \d+\] torch_fm_attn: served 1 attention call,", ran.stderr)) == 3
 
 

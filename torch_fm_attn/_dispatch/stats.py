@@ -12,8 +12,8 @@ from .._compat.pytorch import run_while_tracing
 _NO_CALLS = """\
 torch_fm_attn: no attention call reached it in this process. The usual causes are:
   - The model computes attention itself. Choose its "sdpa" option. ComfyUI needs --use-pytorch-cross-attention.
-  - The model wants flash_attn or xformers, and took another path without them. Try --provide flash_attn,xformers.
-  - The model runs in another process, or was compiled before activate()."""
+  - The model takes another path without flash_attn or xformers. Try run --provide flash_attn,xformers SCRIPT.
+  - The model ran outside activate() and the run command, where calls are not counted."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What `run` adds to a program's process. It runs before torch is imported, so it uses the standard library alone."""
 
 import atexit
+import contextlib
 import json
 import os
 import sys
@@ -100,7 +101,7 @@ class _StandIns:
 class _Summary:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings, self._printed_by = settings, 0
-        self._stats: Callable[[], Any] | None = None
+        self._stats: Callable[[], Any] = lambda: None  # until torch is imported
 
     def follow(self, package: ModuleType) -> None:
         from multiprocessing import util
@@ -116,16 +117,41 @@ class _Summary:
         if self._settings["quiet"] or self._printed_by == os.getpid():
             return
         self._printed_by = os.getpid()
-        if (text := self._text()) and sys.stderr and not sys.stderr.closed:
+        text = self._main_text() if os.getpid() == self._settings["main_process"] else self._childs_text()
+        if text and sys.stderr and not sys.stderr.closed:
             print(text, file=sys.stderr, flush=True)
 
-    def _text(self) -> str | None:
-        stats = self._stats and self._stats()
-        if os.getpid() != self._settings["main_process"]:  # most children only load data or compile
-            return f"[process {os.getpid()}] {stats}" if stats and (stats.served or stats.fallbacks) else None
-        lines = [str(stats or f"{_PACKAGE}: no attention call reached it, as this process never imported torch.")]
-        for name in self._settings["provide"]:
-            spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else find_spec(name)
-            if not spec or f"{_PACKAGE}.{name}" not in (spec.name, spec.origin):
-                lines.append(f"{_PACKAGE}: --provide {name} had no effect, as the program has another {name}.")
-        return "\n".join(lines)
+    def _childs_text(self) -> str:
+        """Most children only load data or compile, and say nothing."""
+        if not self._has_calls():
+            return ""
+        with contextlib.suppress(OSError):
+            open(self._settings["child_reported"], "x").close()
+        return f"[process {os.getpid()}] {self._stats()}"
+
+    def _main_text(self) -> str:
+        child_reported, error = os.path.exists(self._settings["child_reported"]), getattr(sys, "last_value", None)
+        if child_reported:
+            os.remove(self._settings["child_reported"])
+        if self._has_calls():
+            lines = [str(self._stats())]
+        elif child_reported:
+            lines = []
+        elif isinstance(error, Exception):
+            lines = [f"{_PACKAGE}: no attention call reached it before the program failed."]
+        else:
+            lines = [str(self._stats() or f"{_PACKAGE}: no attention call reached it, as torch was never imported.")]
+        return "\n".join(lines + [f"{_PACKAGE}: {hint}" for name in STAND_INS if (hint := self._hint(name, error))])
+
+    def _has_calls(self) -> bool:
+        stats = self._stats()
+        return bool(stats and (stats.served or stats.fallbacks))
+
+    def _hint(self, name: str, error: BaseException | None) -> str | None:
+        missing = (error.name or "").removeprefix(f"{_PACKAGE}.") if isinstance(error, ImportError) else ""
+        if name not in self._settings["provide"]:
+            return f"for our stand-in, put --provide {name} before the script." if missing == name else None
+        spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else find_spec(name)
+        if not spec or f"{_PACKAGE}.{name}" not in (spec.name, spec.origin):
+            return f"--provide {name} had no effect, as the program has another {name}."
+        return f"our {name} has only its attention, and lacks that name." if missing.split(".")[0] == name else None

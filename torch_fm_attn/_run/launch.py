@@ -3,7 +3,10 @@
 import argparse
 import json
 import os
+import shutil
 import sys
+import tempfile
+import uuid
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
@@ -30,6 +33,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script to run, and its arguments")
 
 
+def _hint_for(absent: str) -> str:
+    if absent in STAND_INS:
+        return ". Join the names after --provide with a comma"
+    if absent.startswith("python"):
+        return '. Leave out "python"'
+    if command := shutil.which(absent):
+        return f". For a command that pip installed, give its path, {command}"
+    return "" if absent.endswith(".py") else ". For a module, use -m"
+
+
 def _program(options: argparse.Namespace, parser: argparse.ArgumentParser) -> list[str]:
     """What follows `python` in the command."""
     if options.module:
@@ -40,8 +53,7 @@ def _program(options: argparse.Namespace, parser: argparse.ArgumentParser) -> li
     if not script:
         parser.error("name a script to run, or a module with -m")
     if not Path(script[0]).exists():
-        hint = '. Leave out "python"' if script[0].startswith("python") else ". For a module, use -m"
-        parser.error(f"there is no script {script[0]!r}{hint * (not script[0].endswith('.py'))}")
+        parser.error(f"there is no script {script[0]!r}{_hint_for(script[0])}")
     return script
 
 
@@ -58,6 +70,9 @@ def launch(options: argparse.Namespace, parser: argparse.ArgumentParser) -> NoRe
         parser.error("it starts through PYTHONPATH and sitecustomize, so Python's -E, -I and -S rule it out")
     command = [sys.executable, *_interpreter_options(), *_program(options, parser)]
     settings = {name: getattr(options, name) for name in ("provide", "strict", "quiet")}
-    os.environ[SETTINGS_VARIABLE] = json.dumps(settings | {"interpreter": interpreter(), "main_process": os.getpid()})
+    settings |= {"interpreter": interpreter(), "main_process": os.getpid()}
+    # A child with calls creates this file, so that a launcher such as torchrun does not report that none arrived.
+    settings["child_reported"] = os.path.join(tempfile.gettempdir(), f"torch_fm_attn-{uuid.uuid4()}")
+    os.environ[SETTINGS_VARIABLE] = json.dumps(settings)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP_FOLDER, os.environ.get("PYTHONPATH")]))
     os.execv(sys.executable, command)
