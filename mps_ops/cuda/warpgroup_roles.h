@@ -17,7 +17,7 @@ FM_CONST bool kHandsOverRegisters = kWorkerRegisters > FM_REGISTERS;
 FM_FUNC uint uniform(uint value) { return __shfl_sync(~0u, value, 0); }
 
 // An mbarrier. A phase ends when the expected number have arrived. Every thread arrives for itself: racecheck does not
-// accept one lane's arrival for its warp, which was no faster.
+// accept one lane's arrival for its warp.
 struct Barrier {
   ulong state;
 

@@ -380,3 +380,17 @@ def test_an_m5_leaves_only_16_bit_prefill_to_stock(monkeypatch):
     assert is_ours(q, q, q, strict=True) and is_ours(q[:, :, :1], q, q)
     assert is_ours(*[q.float()] * 3) and is_ours(q, q, q, None, 0.5)
     assert _fallback.why_slower(q.clone().requires_grad_(), q, q, None, 0.0) is None
+
+
+@pytest.mark.parametrize(("shape", "dropout_p"), [((2, 9, 64), 0.0), ((1, 2, 9, 64), 0.5)])
+def test_training_takes_a_mask_from_inference_mode_and_a_write_to_the_result(shape, dropout_p):
+    """Stock serves these with its math back end, which saves neither."""
+    with torch.inference_mode():
+        mask = torch.ones(9, 9, dtype=torch.bool).tril()
+    q, gradients = uniform(*shape).requires_grad_(), []
+    with fa.activate(strict=True):
+        for double in (torch.Tensor.mul_, torch.mul):
+            torch.manual_seed(0)
+            out = F.scaled_dot_product_attention(q, q, q, mask, dropout_p)
+            gradients += torch.autograd.grad(double(out, 2).sum(), q)
+    assert same_bits(*gradients)

@@ -1,5 +1,7 @@
 """flash-attn's rotary embeddings, against a product of complex numbers in float64."""
 
+import functools
+
 import pytest
 import torch
 from support import guarded, uniform
@@ -106,6 +108,16 @@ def test_a_caller_may_ignore_the_result_of_a_write_to_an_ordinary_tensor():
         return x
 
     check("cpu", function, lambda x: rotated(x, torch.arange(9)), uniform(2, 9, 3, 32))
+
+
+def test_rotating_one_part_of_a_packed_tensor_does_not_spoil_another():
+    def function(x, rotate):
+        q, k = (packed := x * 1)[:, :, :1], packed[:, :, 1:]
+        return torch.cat([rotate(q).sin(), rotate(k)], 2)
+
+    ours = functools.partial(rotary.apply_rotary_emb, cos=TABLES[0], sin=TABLES[1], inplace=True)
+    exact = functools.partial(rotated, positions=torch.arange(9))
+    check("cpu", lambda x: function(x, ours), lambda x: function(x, exact), uniform(2, 9, 3, 32))
 
 
 def test_a_module_in_16_bits_keeps_exact_angles():

@@ -51,6 +51,11 @@ def test_each_request_gets_what_it_gets_alone_with_no_mask(device, model_type, m
     assert model.config._attn_implementation == "fm_attn"
 
 
+def test_a_layer_with_a_mask_of_its_own_is_refused():
+    (result,) = generated(ours("doge"), [[3, 4, 5]])
+    assert "DogeAttention has a mask or bias of its own" in result.error
+
+
 def test_with_cuda_graphs(cuda):
     results = generated(ours("gemma2", cuda), random_prompts(), use_cuda_graph=True)
     assert len(results) == 4

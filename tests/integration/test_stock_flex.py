@@ -61,6 +61,16 @@ def test_an_export_records_stocks_op(strict):
     assert "higher_order.flex_attention" in graph and "fm_attn" not in graph
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("order", [(1, 2, 0, 3), (0, 2, 1, 3), (1, 0, 2, 3)])
+def test_the_result_is_laid_out_as_the_query(order, compiles):
+    q = torch.randn(2, 3, 5, 16).permute(order)
+    with fa.activate(strict=True):
+        attend = stock.flex_attention
+        attend = torch.compile(attend, backend="eager", fullgraph=True, dynamic=True) if compiles else attend
+        assert attend(q, q, q).stride() == attend(q, q, q, return_lse=True)[0].stride() == q.stride()
+
+
 def test_a_name_imported_inside_the_block_is_stocks_after_it():
     before, q = stock.flex_attention, torch.zeros(1, 1, 4, 16, requires_grad=True)
     with fa.activate():

@@ -51,6 +51,14 @@ def test_the_backward_may_come_after_the_block_and_a_forward_may_not():
         varlen.varlen_attn(q, k, v, *lengths("cpu"))
 
 
+def test_autocast_leaves_it_alone_as_on_nvidia():
+    q, k, v = (rows.requires_grad_() for rows in packed_inputs((2, 2, 16), QUERIES, KEYS))
+    with fa.activate(), torch.autocast("cpu"):
+        out = varlen.varlen_attn(q, k, v, *lengths("cpu"))
+    out.sum().backward()
+    assert same_bits(out, fa.varlen_attention(q, k, v, *lengths("cpu"))) and q.grad.isfinite().all()
+
+
 def test_compiled_with_heads_outermost(device):
     def run(attend):
         leaves = [rows.detach().requires_grad_() for rows in inputs]

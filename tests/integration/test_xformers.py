@@ -108,8 +108,17 @@ def test_a_length_that_is_advanced_in_place_counts():
     assert same_bits(attend(q, k, k, advanced), attend(q, k, k, mask([1, 1], 4, [3, 4])))
 
 
-def test_a_callers_own_mask_and_an_output_dtype():
-    class OnlyTheFirst(masks.AttentionBias):
+def test_a_mask_from_inference_mode_and_from_tensors_trains():
+    with torch.inference_mode():
+        mask = masks.BlockDiagonalMask.from_seqlens(list(torch.tensor([1, 3])))
+    x = uniform(1, 4, 2, 8).requires_grad_()
+    gradients = [torch.autograd.grad(attend(x, x, x, each).sum(), x)[0] for each in (mask, blocks((1, 3), None))]
+    assert same_bits(*gradients)
+
+
+@pytest.mark.parametrize("base", [masks.AttentionBias, masks.LowerTriangularMask])
+def test_a_callers_own_mask_and_an_output_dtype(base):
+    class OnlyTheFirst(base):
         def materialize(self, shape, dtype, device):
             return (torch.arange(shape[-1]) == 0).to(dtype).log()
 

@@ -11,15 +11,14 @@ from support import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 RUN = "python -m torch_fm_attn run "
 
-# The other commands that the manual shows, and the file that runs each.
-RUN_ELSEWHERE = {
-    r"make (demo|test)|(\w+=\w+ )*(tests/simulate|python) (-m pytest|tests/)": "Makefile",
-    r"pip install (\"\.|diffusers|peft)": "tests/tooling/test_install.py",
-    r"python -m torch_fm_attn check": "tests/tooling/test_check.py",
-    r"python -m torch_fm_attn tune": "tests/tooling/test_tune.py",
-    r"(python|torchrun .*) examples/sharded_cache.py": "tests/integration/test_distributed.py",
-    RUN + "main.py --use-pytorch-cross-attention": "tests/tooling/test_run.py",  # with a script in ComfyUI's place
-}
+# A command that is not listed here must be one that this file runs.
+NOT_RUN_HERE = (
+    r"make (demo|test)|(\w+=\w+ )*(tests/simulate|python) (-m pytest|tests/)",  # they would run the suite again
+    r"pip install",  # test_install.py installs ours, and requirements/suite.txt has the others
+    r"python -m torch_fm_attn (check|tune)",  # in test_check.py and test_tune.py
+    r"(python|torchrun .*) examples/sharded_cache.py",  # in test_distributed.py
+    RUN + "main.py --use-pytorch-cross-attention",  # it needs ComfyUI
+)
 
 
 def blocks_in(page):
@@ -29,7 +28,7 @@ def blocks_in(page):
 def run_command(command, scripts):
     """Gives its stderr."""
     if not (command.startswith(RUN) and command.split()[-1] in scripts):
-        assert any(re.match(known, command) and (ROOT / by).exists() for known, by in RUN_ELSEWHERE.items()), command
+        assert any(re.match(known, command) for known in NOT_RUN_HERE), command
         return ""
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     ran = subprocess.run([sys.executable, *command.split()[1:]], env=environment, capture_output=True, text=True)

@@ -12,14 +12,14 @@ PACKAGE = ROOT / "torch_fm_attn"
 
 # From the bottom up. A part may import only those on earlier lines.
 LAYERS = [
-    {"_compat", "reference", "_old_pickles", "_run", "_stand_ins"},
+    {"_compat", "reference", "_old_pickles", "_stand_ins"},
     {"_extension"},
     {"_dispatch"},
     {"_flex", "_functional", "ops", "distributed"},
     {"_kv_cache", "flash_attn"},
     {"_sdpa"},
     {"hf", "xformers", "_tuner"},
-    {"_selftest"},
+    {"_selftest", "_run"},
     {"__main__", "__init__"},
 ]
 LAYER_OF = {part: height for height, parts in enumerate(LAYERS) for part in parts}

@@ -81,6 +81,10 @@ def without_wrapper(op: Any) -> Any:
     return op._op
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def version_of(tensor: Tensor) -> int | None:
     """A count of the writes to the tensor, or None for one that keeps none."""
     try:

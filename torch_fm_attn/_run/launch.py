@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
+from .._extension.build import cache_directory
 from .hooks import SETTINGS_VARIABLE, STAND_INS, STARTUP_FOLDER, interpreter
 
 USAGE = "python -m torch_fm_attn run [--provide NAME,...] [--strict] [--quiet] (SCRIPT | -m MODULE) [ARGS...]"
@@ -74,5 +75,6 @@ def launch(options: argparse.Namespace, parser: argparse.ArgumentParser) -> NoRe
     # A child with calls creates this file, so that a launcher such as torchrun does not report that none arrived.
     settings["child_reported"] = os.path.join(tempfile.gettempdir(), f"torch_fm_attn-{uuid.uuid4()}")
     os.environ[SETTINGS_VARIABLE] = json.dumps(settings)
+    os.environ.setdefault("FM_ATTN_CACHE", str(cache_directory()))  # a program may move its home or other caches
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP_FOLDER, os.environ.get("PYTHONPATH")]))
     os.execv(sys.executable, command)

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
 
 from .._compat import sdpa as stock
-from .._compat.pytorch import is_transformed, unregister
+from .._compat.pytorch import unregister
+from .._dispatch.arguments import needs_gradient
 from .._dispatch.stats import count_call, counting
 from .._extension import library_path
 from .drop_in import scaled_dot_product_attention
 from .fallback import refuse, why_slower, why_stock_is_wanted, why_unsupported
+from .layout import laid_out_as_by_sdpa
 from .stock_flex import flex_attention_routed
 from .stock_varlen import add_varlen_kernels
 
@@ -67,6 +68,8 @@ class Route:
         is_causal: bool = False,
         **options: Any,
     ) -> Tensor:
+        if mask is not None and mask.is_inference() and needs_gradient(q, k, v):
+            mask = mask.clone()  # autograd cannot save it, and stock saves only what it makes of it
         arguments, strict = (q, k, v, mask, dropout_p, is_causal), self.settings.strict
         reason = why_unsupported(q, k, v, mask)
         if reason and strict:
@@ -75,7 +78,7 @@ class Route:
             reason = reason or why_stock_is_wanted(q) or why_slower(q, k, v, mask, dropout_p, is_causal)
         if not reason:
             try:
-                out = _laid_out_as_by_stock(scaled_dot_product_attention(*arguments, **options), *arguments, **options)
+                out = laid_out_as_by_sdpa(scaled_dot_product_attention(*arguments, **options), *arguments, **options)
             except NotImplementedError as fault:
                 if strict or "no working kernel" not in str(fault):  # the words of the check on first use
                     raise
@@ -101,20 +104,3 @@ class Route:
         if line not in self._printed:
             self._printed.add(line)
             print(line, file=sys.stderr)
-
-
-def _laid_out_as_by_stock(out: Tensor, q: Tensor, *others: Any, **options: Any) -> Tensor:
-    """Callers `.view` the result, and each of stock's kernels orders its dimensions in memory in its own way."""
-    if q.is_mps or out.dim() != 4 or q.dim() != 4 or (q.is_contiguous() and (q.is_cpu or q.shape[2] == 1)):
-        return out.contiguous()
-    # Without its math back end, stock may have no kernel to choose.
-    can_ask = torch.backends.cuda.math_sdp_enabled() and not is_transformed()
-    back_end = stock.stock_back_end(q, *others, **options) if can_ask else SDPBackend.FLASH_ATTENTION
-    if back_end == SDPBackend.MATH:
-        return out.contiguous()
-    if back_end == SDPBackend.EFFICIENT_ATTENTION:
-        return out.transpose(1, 2).contiguous().transpose(1, 2)
-    if q.shape[0] == 1 or (q.stride(0) >= q.stride(1) and q.stride(0) >= q.stride(2)):
-        return out  # it follows q already
-    order = [*sorted(range(3), key=q.stride, reverse=True), 3]
-    return out.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])

@@ -14,6 +14,7 @@ from .._compat.sdpa import replaced
 from .._dispatch.stats import count_call
 from .._flex.attention import flex_attention
 from .fallback import refuse, why_unsupported
+from .layout import laid_out_as_query
 
 _stock = stock_module.flex_attention
 _is_strict: bool | None = None  # None outside `activate()`, where a name that was imported inside it may still be used
@@ -21,13 +22,13 @@ _is_strict: bool | None = None  # None outside `activate()`, where a name that w
 
 def _why_stock(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     reason = why_unsupported(q, k, v, None)
-    if _is_strict:
-        return reason and refuse(reason)
+    if reason and _is_strict:
+        refuse(reason)
+    if reason or _is_strict:
+        return reason
     if is_exporting():
-        return reason or "flex_attention is being exported"
-    return reason or (
-        "stock compiles flex_attention on NVIDIA" if q.is_cuda and torch.compiler.is_compiling() else None
-    )
+        return "flex_attention is being exported"
+    return "stock compiles flex_attention on NVIDIA" if q.is_cuda and torch.compiler.is_compiling() else None
 
 
 @functools.wraps(_stock)
@@ -38,12 +39,15 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, *others: Any, **options: 
         count_call(reason)
         return _stock(query, key, value, *others, **options)
     try:
-        return flex_attention(query, key, value, *others, **options)
-    except Exception:  # the caller's functions met stand-ins for tensors, and may have raised anything
-        if _is_strict:
+        result = flex_attention(query, key, value, *others, **options)
+    except Exception as error:  # the caller's functions met stand-ins for tensors, and may have raised anything
+        if _is_strict or isinstance(error, torch.OutOfMemoryError):
             raise
         count_call("our flex_attention refuses the call (strict mode says why)")
         return _stock(query, key, value, *others, **options)
+    if isinstance(result, tuple):
+        return laid_out_as_query(result[0], query), result[1]
+    return laid_out_as_query(result, query)
 
 
 @contextmanager

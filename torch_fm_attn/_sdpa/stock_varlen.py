@@ -84,7 +84,7 @@ def _add_lasting_backward() -> torch.library.Library:
 
 
 def add_varlen_kernels(library: torch.library.Library, strict: bool) -> None:
-    on_cuda = ("CUDA",) * strict
+    on_cuda = ("CUDA",) if strict else ()
     _add(library, "_flash_attention_forward", _forward, _KEYS_WITHOUT_STOCK + on_cuda)
     _add(library, "_flash_attention_forward_no_dropout_inplace", _forward_into, _KEYS_WITHOUT_STOCK + on_cuda)
     _add(library, "_flash_attention_backward", _backward, on_cuda)

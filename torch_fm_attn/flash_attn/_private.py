@@ -14,13 +14,17 @@ from ._translate import heads_first, our_statistics, plain, scoring_options
 Forward = tuple[Any, ...]  # the output, the lse, None for the probabilities, and the dropout's state
 
 
-def _options(dropout_p: float, seed: Tensor | None, scale: Any, causal: bool, left: int, right: int, *bias: Any) -> Any:
-    options = scoring_options(scale, causal, (left, right), *bias)
+def _with_dropout(options: dict[str, Any], dropout_p: float, rng_state: Tensor | None) -> Any:
     if not plain(dropout_p):
         return options
-    if seed is None:
+    if rng_state is None:
         raise ValueError("dropout_p is above 0, so rng_state must be the forward's")
-    return options | {"dropout_p": plain(dropout_p), "dropout_seed": seed[0]}
+    return options | {"dropout_p": plain(dropout_p), "dropout_seed": rng_state[0]}
+
+
+def _without_autocast(q: Tensor) -> torch.autocast:
+    """The caller hands its own q, k and v to the backward, so the output must have their dtype."""
+    return torch.autocast(q.device.type, enabled=False)
 
 
 def _rng_state(dropout_p: float, q: Tensor) -> Tensor:
@@ -50,9 +54,11 @@ def _flash_attn_forward(
     alibi_slopes: Tensor | None = None,
     return_softmax: bool = False,
 ) -> Forward:
-    state, window = _rng_state(dropout_p, q), (window_size_left, window_size_right)
-    options = _options(dropout_p, state, softmax_scale, causal, *window, softcap, alibi_slopes)
-    return *batched_forward(q, k, v, options, True), state
+    scoring = scoring_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
+    state = _rng_state(dropout_p, q)
+    options = _with_dropout(scoring, dropout_p, state)
+    with _without_autocast(q):
+        return *batched_forward(q, k, v, options, True), state
 
 
 def _flash_attn_varlen_forward(
@@ -78,10 +84,12 @@ def _flash_attn_varlen_forward(
 ) -> Forward:
     if leftpad_k is not None:
         raise NotImplementedError("leftpad_k is given, but packed sequences take no padding: use cu_seqlens_k")
-    state, window = _rng_state(dropout_p, q), (window_size_left, window_size_right)
-    options = _options(dropout_p, state, softmax_scale, causal, *window, softcap, alibi_slopes)
+    scoring = scoring_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
+    state = _rng_state(dropout_p, q)
+    options = _with_dropout(scoring, dropout_p, state)
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    return *packed_forward(q, k, v, lengths, options, True, block_table, seqused_k), state
+    with _without_autocast(q):
+        return *packed_forward(q, k, v, lengths, options, True, block_table, seqused_k), state
 
 
 @torch.no_grad()
@@ -106,8 +114,8 @@ def _flash_attn_backward(
     rng_state: Tensor | None = None,
 ) -> Tensor:
     """Writes dq, dk and dv, and returns each row's sum of dout x out. `out` and the lse may cover more keys than k."""
-    window = window_size_left, window_size_right
-    options = _options(dropout_p, rng_state, softmax_scale, causal, *window, softcap, alibi_slopes)
+    scoring = scoring_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
+    options = _with_dropout(scoring, dropout_p, rng_state)
     dout, out, q, k, v = map(heads_first, ("dout", "out", "q", "k", "v"), (dout, out, q, k, v))
     *gradients, row_delta, _ = torch.ops.fm_attn.attention_backward.default(
         dout, None, out, *our_statistics(softmax_lse), None, q, k, v, **op_arguments(q, KVView(k, v), options)
@@ -143,8 +151,8 @@ def _flash_attn_varlen_backward(
     zero_tensors: bool = False,
 ) -> Tensor:
     """`_flash_attn_backward` for packed sequences."""
-    window = window_size_left, window_size_right
-    options = _options(dropout_p, rng_state, softmax_scale, causal, *window, softcap, alibi_slopes)
+    scoring = scoring_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
+    options = _with_dropout(scoring, dropout_p, rng_state)
     inputs = q, k, v, cu_seqlens_q, cu_seqlens_k, *plain((max_seqlen_q, max_seqlen_k))
     *gradients, row_delta, _ = torch.ops.fm_attn.varlen_attention_backward.default(
         dout, None, out, *our_statistics(softmax_lse), None, *inputs, **op_arguments(q, KVView(k, v), options)

@@ -17,9 +17,9 @@ _flash_attn_varlen_backward = _wrapped_flash_attn_varlen_backward = _private._fl
 _get_block_size_n = _private._get_block_size_n
 
 
-def _options(dropout_p: float, deterministic: bool, *scoring: Any) -> dict[str, Any]:
+def _training_options(dropout_p: float, deterministic: bool) -> dict[str, Any]:
     switch("deterministic", deterministic)  # either is satisfied, as the backward always is
-    return scoring_options(*scoring) | {"dropout_p": plain(dropout_p)}
+    return {"dropout_p": plain(dropout_p)}
 
 
 def _unpacked(name: str, packed: Tensor, *outer: str) -> tuple[Tensor, ...]:
@@ -48,7 +48,8 @@ def flash_attn_func(
 
     With `return_attn_probs` it gives that, the lse [B, H, T], and None in place of the probabilities.
     """
-    options = _options(dropout_p, deterministic, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options |= _training_options(dropout_p, deterministic)
     return batched_forward(q, k, v, options, switch("return_attn_probs", return_attn_probs))
 
 
@@ -109,7 +110,8 @@ def flash_attn_varlen_func(
 
     With a `block_table`, k and v are [pages, page size, Hkv, D], and `cu_seqlens_k` gives only the lengths.
     """
-    options = _options(dropout_p, deterministic, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = scoring_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options |= _training_options(dropout_p, deterministic)
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     return packed_forward(q, k, v, lengths, options, switch("return_attn_probs", return_attn_probs), block_table)
 

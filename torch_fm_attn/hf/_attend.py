@@ -12,7 +12,7 @@ from .._dispatch.inference_only import depending_on
 from .._dispatch.kv_view import KVView
 from .._kv_cache.padding import padded, trimmed
 from .._sdpa.drop_in import top_left_causal
-from ._continuous_batching import attend_requests, is_continuous_batch
+from ._continuous_batching import attend_requests, is_continuous_batch, require_no_mask
 from ._keywords import require_harmless
 from ._masks import OUT_OF_ORDER
 from ._packing import Packing
@@ -104,8 +104,9 @@ def attend(
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     if is_continuous_batch(keywords):
-        extras, scoring = {"position_bias": position_bias}, {"scale": scaling, "softcap": softcap, "sinks": s_aux}
-        return attend_requests(module, query, key, value, keywords | extras, **scoring), None
+        scoring = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+        require_no_mask(module, attention_mask, position_bias)
+        return attend_requests(module, query, key, value, keywords, **scoring), None
     require_harmless(module, keywords, attention_mask)
     if query.shape[0] < key.shape[0]:  # learned queries, which serve the whole batch
         query = query.expand(key.shape[0], -1, -1, -1)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from .._functional.attention import varlen_attention
 from ._keywords import require_harmless
+from ._stand_in import Mask
 from ._support import NAME
 
 # The layer's cache has used these, or the sampler will.
@@ -14,6 +15,15 @@ _SCHEDULERS_OWN = ("read_index", "write_index", "logits_indices", "logits_proces
 
 def is_continuous_batch(keywords: dict[str, Any]) -> bool:
     return "write_index" in keywords
+
+
+def require_no_mask(layer: nn.Module, mask: Mask | Tensor | None, bias: Tensor | None) -> None:
+    """transformers 5.17 still makes a Mask, which says no more than the lengths unless the layer has edited it."""
+    if bias is not None or (mask is not None and (not isinstance(mask, Mask) or mask.is_tensor())):
+        raise ValueError(
+            f"{type(layer).__name__} has a mask or bias of its own, which {NAME} does not support in generate_batch: "
+            'use generate, or call model.set_attn_implementation("sdpa")'
+        )
 
 
 def _kind_of(layer: nn.Module) -> str:

@@ -172,7 +172,7 @@ Results flex_load_gradients(Arguments& arguments) {
   check_float32({"gradients", gradients}, {"q", q});
   check_shape({"gradients", gradients},
               {q.size(0), q.size(1), q.size(2), std::max<int64_t>(gradients.size(-1), call.forward.kv.slots)});
-  TORCH_CHECK_VALUE(gradients.is_contiguous(), "gradients must be contiguous");
+  check_contiguous({"gradients", gradients});
   execute(call, {.row_delta = at::empty(saved.row_max.sizes(), saved.row_max.options()),
                  .q = empty_rows(q, q.size(3)),
                  .scores = gradients});

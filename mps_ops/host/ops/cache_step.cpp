@@ -35,8 +35,7 @@ void check_counter(const Step& step, Argument counter, bool is_per_row) {
   check_same_device(counter, step.stored_k().data);
   check_dtype(counter, at::kInt, "int32");
   check_shape(counter, step.keys.sizes().slice(0, is_per_row));
-  TORCH_CHECK_VALUE(counter.tensor.is_contiguous(), counter.name, " has strides ", counter.tensor.strides(),
-                    ", but it must be contiguous");
+  check_contiguous(counter);
 }
 
 void check_state(const Step& step) {
@@ -159,7 +158,7 @@ Results cache_step(Arguments& arguments) {
   if (attend && lse) {
     check_float32({"lse", *lse}, {"q", *step.q});
     check_shape({"lse", *lse}, step.q->sizes().slice(0, 3));
-    TORCH_CHECK_VALUE(lse->is_contiguous(), "lse has strides ", lse->strides(), ", but it must be contiguous");
+    check_contiguous({"lse", *lse});
     results = {results.out, *lse, at::empty_like(*lse)};
   }
   mark_written(append);

@@ -32,6 +32,11 @@ inline void check_head_size(std::string_view name, int64_t size) {
   TORCH_CHECK_VALUE(size > 0 && size <= kMaxHeadSize, name, " is ", size, ", but it must be from 1 to ", kMaxHeadSize);
 }
 
+inline void check_contiguous(Argument argument) {
+  TORCH_CHECK_VALUE(argument.tensor.is_contiguous(), argument.name, " has strides ", argument.tensor.strides(),
+                    ", but it must be contiguous");
+}
+
 // As Python spells it.
 inline std::string dtype_of(const at::Tensor& tensor) {
   return c10::str("torch.", c10::getDtypeNames(tensor.scalar_type()).first);

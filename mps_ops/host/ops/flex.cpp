@@ -1,6 +1,5 @@
 // FlexAttention: attention with a program's score function, and with its mask function within a block mask.
 #include <ATen/ExpandUtils.h>
-#include <ATen/ops/empty.h>
 
 #include <bit>
 

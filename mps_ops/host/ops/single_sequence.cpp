@@ -59,8 +59,7 @@ void flash_decode(const at::Tensor& q, const at::Tensor& k_cache, const at::Tens
   check_shape({"acc", acc}, {q.size(0), n_splits, v_cache.size(2)});
   for (const Argument& state : {Argument{"m", m}, Argument{"l", l}, Argument{"acc", acc}}) {
     check_float32(state, {"q", q});
-    TORCH_CHECK_VALUE(state.tensor.is_contiguous(), state.name, " has strides ", state.tensor.strides(),
-                      ", but it must be contiguous");
+    check_contiguous(state);
     check_writable(state, {{"q", q}, {"k_cache", k_cache}, {"v_cache", v_cache}});
   }
   check_writable({"m", m}, {{"l", l}, {"acc", acc}});

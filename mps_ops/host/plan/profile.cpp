@@ -21,7 +21,8 @@ const Profile& apple_profile() {
       .products_per_core = 2e10,
       .min_keys_to_split = 0,  // a dispatch takes 0.14 us, which is less than one step's wait for memory
       // Memory gives a core 10 bytes a cycle. By ptxas's count, `decode` takes 2.3 instructions for each multiply-add, so
-      // 8 rows of 16 bits would need 92 of the 128 ALUs in every cycle, which leaves no room for a stall. A tile takes 1.5, but always has 8 rows, so it gains nothing on 4 of int8.
+      // 8 rows of 16 bits would need 92 of the 128 ALUs in every cycle, which leaves no room for a stall.
+      // A tile takes 1.5, but always has 8 rows, so it gains nothing on 4 of int8.
       .decode_rows = {4, 8, 4},
       .rules = {
       // bytes, head size, rows    SIMD-group rows, SIMD-groups, keys, buffers, registers, per core, split keys, in registers, slices; then only quantized

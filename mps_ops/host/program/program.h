@@ -94,7 +94,7 @@ struct Program {
 
 // Raises ValueError for a text that is no program. The derivative is by the load on that line of the text, or else by
 // the score. A program is kept for good, so that its number can stand for it in a kernel variant.
-const Program& program_of(const std::string& text, int differentiated_line = -1);
+const Program& program_of(const std::string& text, int differentiated_line);
 const Program& program_with_id(int id);
 
 // The check on first use tries this one in place of any other. It has the same number in every process.

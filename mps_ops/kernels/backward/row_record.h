@@ -34,8 +34,6 @@ FM_FUNC int first_record_of(const thread Work& work) {
 }
 
 struct RecordRows {
-  using Located = ChunkSource;
-
   const device Chunk* base;
   int end;
 

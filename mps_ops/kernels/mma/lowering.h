@@ -4,6 +4,8 @@
 //   multiply_transposed, accumulate  start the two products, whose results may be used after await_product
 //   OutputTile, applied_weight       the forward's sum of values, and of the weights as they were rounded
 //   store_row                        writes a row of a tile, if it is present. The whole SIMD-group calls it together.
+//   kRowLaneBitLow, kRowLaneBitHigh  the two bits in which the lanes that share a row differ
+//   kHalfWeights                     whether products round float32 weights to float16, so that gradients need scaling
 //   kFusesExponents                  whether the products are so fast that `may_be_fused` is worth a branch
 //
 // One whose products read threadgroup memory also defines:

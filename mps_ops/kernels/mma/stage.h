@@ -56,12 +56,11 @@ struct Stage {
     }
   }
 
-  FM_FUNC PaddedRows<Width> receive() const {
+  FM_FUNC void receive() const {
     if (kSharedBuffer) sync_threadgroup();
     finish_transfers();
     await_transfers();
     sync_threadgroup();
-    return staged;
   }
 
   FM_FUNC void finish_transfers() const {

@@ -1,5 +1,6 @@
 """flash-attn's rotary embeddings. Use a function's result even if it writes in place: only that has the gradient."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -46,11 +47,10 @@ def _rotate_parts(packed: Tensor, parts: tuple[Tensor, ...], tables: list[tuple[
     return torch.cat([*turned, parts[-1]], 2).view(packed.shape) if needs_gradient(packed) else packed
 
 
-def _parts_of(name: str, packed: Tensor) -> tuple[Tensor, ...]:
-    """`name` has a letter for each part."""
-    if packed.dim() != 5 or packed.shape[2] != len(name):
-        raise ValueError(f"{name} has shape {list(packed.shape)}, but it must be [B, T, {len(name)}, H, D]")
-    return tuple(packed[:, :, part] for part in range(len(name)))
+def _parts_of(name: str, packed: Tensor, count: int) -> tuple[Tensor, ...]:
+    if packed.dim() != 5 or packed.shape[2] != count:
+        raise ValueError(f"{name} has shape {list(packed.shape)}, but it must be [B, T, {count}, H, D]")
+    return tuple(packed[:, :, part] for part in range(count))
 
 
 def apply_rotary_emb_qkv_(
@@ -65,7 +65,7 @@ def apply_rotary_emb_qkv_(
 ) -> Tensor:
     """Rotates q and k in place in qkv [B, T, 3, H, D], or with `num_heads_q` in qkv [B, T, H + 2 Hkv, D]."""
     if num_heads_q is None or qkv.dim() == 5:
-        parts = _parts_of("qkv", qkv)
+        parts = _parts_of("qkv", qkv, 3)
     else:
         kv_heads = (qkv.shape[2] - num_heads_q) // 2
         if kv_heads < 1 or qkv.shape[2] != num_heads_q + 2 * kv_heads:
@@ -79,7 +79,15 @@ def apply_rotary_emb_kv_(
     kv: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, seqlen_offsets: int | Tensor = 0
 ) -> Tensor:
     """Rotates k in place in kv [B, T, 2, H, D]."""
-    return _rotate_parts(kv, _parts_of("kv", kv), [(cos, sin)], interleaved=interleaved, seqlen_offsets=seqlen_offsets)
+    return _rotate_parts(
+        kv, _parts_of("kv", kv, 2), [(cos, sin)], interleaved=interleaved, seqlen_offsets=seqlen_offsets
+    )
+
+
+# flash-attn makes those three from autograd functions, and some callers use these.
+ApplyRotaryEmb = SimpleNamespace(apply=apply_rotary_emb)
+ApplyRotaryEmbQKV_ = SimpleNamespace(apply=apply_rotary_emb_qkv_)
+ApplyRotaryEmbKV_ = SimpleNamespace(apply=apply_rotary_emb_kv_)
 
 
 class RotaryEmbedding(nn.Module):

@@ -32,4 +32,4 @@ def scaled_index_add(
     input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None = None, alpha: float = 1.0
 ) -> Tensor:
     """It writes to `input`, as in xformers."""
-    return input.index_add_(0, index, source if scaling is None else (source * scaling).to(input.dtype), alpha=alpha)
+    return input.index_add_(0, index, (source if scaling is None else source * scaling).to(input.dtype), alpha=alpha)

@@ -1,11 +1,11 @@
 """RoPE, by the kernel that rotates a cache's keys."""
 
-import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...._compat.pytorch import is_view
 from ...._dispatch.arguments import int_or_tensor, length, needs_gradient, require_rank, require_tensors
 from ..._translate import heads_first, plain, renamed, switch
 
@@ -26,14 +26,15 @@ class _Rotation(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, offsets: int | Tensor, interleaved: bool) -> Tensor:
-        ctx.save_for_backward(cos, sin, *[offsets] * isinstance(offsets, Tensor))
-        ctx.offsets, ctx.interleaved = None if isinstance(offsets, Tensor) else offsets, interleaved
+        start, starts = int_or_tensor("seqlen_offsets", offsets)
+        ctx.save_for_backward(cos, sin, starts)
+        ctx.start, ctx.interleaved = start, interleaved
         return _rotate(x, cos, sin, offsets, interleaved).clone()  # callers write to it, which a view would forbid
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        cos, sin, *saved = ctx.saved_tensors
-        offsets = saved[0] if saved else ctx.offsets
+        cos, sin, starts = ctx.saved_tensors
+        offsets = ctx.start if starts is None else starts
         return _Rotation.apply(gradient, cos, -sin, offsets, ctx.interleaved), None, None, None, None
 
 
@@ -46,14 +47,11 @@ def _packed_positions(tokens: int, cu_seqlens: Tensor, offsets: int | Tensor) ->
 
 
 def _write_back(x: Tensor, rotated: Tensor) -> Tensor:
-    """Callers also pass leaves and the results of `unbind`. Autograd forbids writing to those, so it is not told."""
-    if not needs_gradient(x):
-        return x.copy_(rotated)
-    if not torch.compiler.is_compiling():
-        with contextlib.suppress(RuntimeError):
-            return x.copy_(rotated)
-    x.data.copy_(rotated.detach())
-    return rotated
+    """Autograd forbids a write to a leaf, and would take one to a view to spoil the q, k or v beside it."""
+    if needs_gradient(x) and (torch.compiler.is_compiling() or x.is_leaf or is_view(x)):
+        x.data.copy_(rotated.detach())
+        return rotated
+    return x.copy_(rotated)
 
 
 def apply_rotary(

@@ -1,6 +1,7 @@
 """Where the sequences of a block-diagonal mask lie. The fields have xformers' names, since callers read them."""
 
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._dispatch.arguments import integer_in
+from ...._dispatch.arguments import integer_in, outside_inference_mode
 
 
 def _on_device(numbers: list[int], device: Any) -> Tensor:
     device = device or torch.accelerator.current_accelerator(check_available=True)
-    return torch.tensor(numbers, dtype=torch.int32, device=device)
+    with outside_inference_mode():  # callers keep masks, and later train with them
+        return torch.tensor(numbers, dtype=torch.int32, device=device)
 
 
 @dataclass
@@ -30,7 +32,7 @@ class Sequences:
 
     @classmethod
     def of(cls, name: str, seqlens: Iterable[int], device: Any, padding: int | None = None) -> "Sequences":
-        lengths = [integer_in(f"an entry of {name}", each, 0, padding) for each in seqlens]
+        lengths = [integer_in(f"an entry of {name}", operator.index(each), 0, padding) for each in seqlens]
         starts = [0, *itertools.accumulate(lengths if padding is None else [padding] * len(lengths))]
         on_device = _on_device(starts + lengths, device)
         bounds = max(lengths, default=0), min(lengths, default=0)

@@ -17,6 +17,10 @@ from ._sequences import Sequences
 class AttentionBias:
     """A caller's own subclass needs only `materialize`."""
 
+    def __init_subclass__(cls) -> None:
+        if "materialize" in vars(cls) and cls.__module__ != __name__:  # its base's window no longer describes it
+            cls.attend = AttentionBias.attend  # type: ignore[method-assign]
+
     def materialize(self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Any = "cpu") -> Tensor:
         """The mask as a float tensor, which is 0 where a key is visible and -inf elsewhere."""
         raise NotImplementedError(f"{type(self).__name__} is no mask of xformers' that we know, and has no materialize")
