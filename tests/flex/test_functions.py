@@ -70,7 +70,8 @@ def random_functions(seed):
     return make, draw
 
 
-@pytest.mark.parametrize("seed", [0, *map(long_if_simulated, range(1, 8)), *map(long_case, range(8, 48))])
+# On Hopper, the kernels of seed 4 take five minutes to compile.
+@pytest.mark.parametrize("seed", [0, *map(long_if_simulated, (1, 2, 3, 5, 6, 7)), *map(long_case, (4, *range(8, 48)))])
 def test_random_expressions(device, seed):
     make, draw = random_functions(seed)
     heads, tokens, keys = draw.choice([(6, 2, 64), (2, 2, 16)]), draw.choice([1, 5, 70]), draw.choice([70, 300])

@@ -52,6 +52,7 @@ def test_serve_paged_runs():
     assert "The logits agree" in run_example("serve_paged.py", "--device", "cpu", "--requests", "5", "--pages", "9")
 
 
+@pytest.mark.long
 def test_generate_answers_a_question(monkeypatch):
     monkeypatch.setenv("PYTHONWARNINGS", "error::FutureWarning")
     assert "Paris" in run_example("generate.py", "What is the capital of France?", "--tokens", "12")

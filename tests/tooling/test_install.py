@@ -126,6 +126,9 @@ def test_pip_installs_into_a_new_environment(source, tmp_path, route):
         shutil.rmtree(source)
     report = run(python, "-m", "torch_fm_attn", "check", "--device", "cpu", cwd=tmp_path)
     assert report.stdout.endswith("PASSED\n")
+    (tmp_path / "main.py").write_text("import flash_attn as f, torch; f.flash_attn_func(*torch.ones(3, 1, 2, 1, 8))")
+    summary = run(python, "-m", "torch_fm_attn", "run", "--provide", "flash_attn", "main.py", cwd=tmp_path).stderr
+    assert "served 1 attention call" in summary
     if route != "editable":
         (packages / "borrowed.pth").unlink()
         assert_complete(packages)
