@@ -223,6 +223,7 @@ def test_switching_back_reaches_the_copies_of_t5s_config(ask):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has removed torch.jit.script")
 def test_a_torchscript_child_is_no_obstacle():
     model = copy.deepcopy(eager("llama"))
     model.lm_head = torch.jit.script(model.lm_head)
