@@ -86,7 +86,6 @@ def masks(device: str) -> Iterator[Row]:
     ):
         input_sets, blocks = workload.input_sets(device), _block_mask(workload, pattern, device)
         dense = pattern.dense_mask(workload.batch, workload.tokens, device)
-        assert dense is not None
         sides: dict[str, Attend] = {
             FLEX: partial(_compiled_flex(dynamic=False), block_mask=blocks, enable_gqa=True),
             "dense mask": partial(fa.attention, mask=dense),

@@ -23,9 +23,7 @@ class Pattern:
     def is_visible(self, batch: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return key <= query if self.shows is None else (key <= query) & self.shows(batch, query, key)
 
-    def dense_mask(self, batch: int, tokens: int, device: str) -> Tensor | None:
-        if self.shows is None:
-            return None
+    def dense_mask(self, batch: int, tokens: int, device: str) -> Tensor:
         index = torch.arange(tokens, device=device)
         return self.is_visible(torch.arange(batch, device=device).view(-1, 1, 1, 1), index[:, None], index)
 

@@ -68,8 +68,6 @@ class Route:
         is_causal: bool = False,
         **options: Any,
     ) -> Tensor:
-        if mask is not None and mask.is_inference() and needs_gradient(q, k, v):
-            mask = mask.clone()  # autograd cannot save it, and stock saves only what it makes of it
         arguments, strict = (q, k, v, mask, dropout_p, is_causal), self.settings.strict
         reason = why_unsupported(q, k, v, mask)
         if reason and strict:
@@ -77,8 +75,11 @@ class Route:
         if not strict:
             reason = reason or why_stock_is_wanted(q) or why_slower(q, k, v, mask, dropout_p, is_causal)
         if not reason:
+            if mask is not None and mask.is_inference() and needs_gradient(q, k, v):
+                mask = mask.clone()  # our backward saves the mask, which autograd refuses for an inference tensor
             try:
-                out = laid_out_as_by_sdpa(scaled_dot_product_attention(*arguments, **options), *arguments, **options)
+                out = scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, **options)
+                out = laid_out_as_by_sdpa(out, *arguments, **options)
             except NotImplementedError as fault:
                 if strict or "no working kernel" not in str(fault):  # the words of the check on first use
                     raise

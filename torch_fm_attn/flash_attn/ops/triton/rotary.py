@@ -14,9 +14,10 @@ _CALLERS_NAMES = {"q": "x", "rotary_cos": "cos", "rotary_sin": "sin", "position"
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, offsets: int | Tensor, interleaved: bool) -> Tensor:
+    """x is [B, H, T, D]."""
     start = int_or_tensor("seqlen_offsets", offsets)
     try:
-        return torch.ops.fm_attn.rotate.default(heads_first("x", x), cos, sin, *start, interleaved).transpose(1, 2)
+        return torch.ops.fm_attn.rotate.default(x, cos, sin, *start, interleaved)
     except (TypeError, ValueError) as error:
         raise renamed(error, _CALLERS_NAMES) from None
 
@@ -29,7 +30,7 @@ class _Rotation(torch.autograd.Function):
         start, starts = int_or_tensor("seqlen_offsets", offsets)
         ctx.save_for_backward(cos, sin, starts)
         ctx.start, ctx.interleaved = start, interleaved
-        return _rotate(x, cos, sin, offsets, interleaved).clone()  # callers write to it, which a view would forbid
+        return _rotate(x, cos, sin, offsets, interleaved)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -47,7 +48,7 @@ def _packed_positions(tokens: int, cu_seqlens: Tensor, offsets: int | Tensor) ->
 
 
 def _write_back(x: Tensor, rotated: Tensor) -> Tensor:
-    """Autograd forbids a write to a leaf, and would take one to a view to spoil the q, k or v beside it."""
+    """Autograd refuses a write to a leaf. After a write to a view, it rejects any saved view of the same qkv."""
     if needs_gradient(x) and (torch.compiler.is_compiling() or x.is_leaf or is_view(x)):
         x.data.copy_(rotated.detach())
         return rotated
@@ -78,8 +79,7 @@ def apply_rotary(
         rows, offsets = x.unsqueeze(1), _packed_positions(x.shape[0], cu_seqlens, offsets)
     cos, sin = (table.detach().to(x.dtype if table.dtype == x.dtype else torch.float32) for table in (cos, sin))
     rotate = _Rotation.apply if needs_gradient(x) else _rotate
-    out = rotate(
-        rows, cos, -sin if switch("conjugate", conjugate) else sin, offsets, switch("interleaved", interleaved)
-    )
+    sin = -sin if switch("conjugate", conjugate) else sin
+    out = rotate(heads_first("x", rows), cos, sin, offsets, switch("interleaved", interleaved)).transpose(1, 2)
     out = out if cu_seqlens is None else out.squeeze(1)
     return _write_back(x, out) if switch("inplace", inplace) else out.contiguous()  # callers `view` it
